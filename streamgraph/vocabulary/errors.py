@@ -1,0 +1,93 @@
+"""Every exception that crosses the public surface. Each message names its subject, its cause and the next move."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+
+class StreamgraphError(Exception):
+    """Bad input or a fault in the surroundings: the message says it all, so a traceback adds nothing."""
+
+
+class Violation(msgspec.Struct, frozen=True):
+    """One reason why a plan cannot be admitted."""
+
+    code: str
+    path: str
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message} [{self.code}]" + (f" Fix: {self.fix}" if self.fix else "")
+
+
+class PlanRejected(StreamgraphError):
+    """A plan did not pass admission. Nothing was stored."""
+
+    def __init__(self, violations: Sequence[Violation]) -> None:
+        self.violations = list(violations)
+        super().__init__(self.violations)
+
+    def __str__(self) -> str:
+        shown = [f"  {violation}" for violation in self.violations[:50]]
+        if hidden := len(self.violations) - len(shown):
+            shown.append(f"  and {hidden} more")
+        return "\n".join(["the plan was rejected:", *shown])
+
+
+class BadValue(StreamgraphError):
+    """A value cannot be encoded, or does not fit the type or schema that receives it."""
+
+
+class BadLimit(StreamgraphError, ValueError):
+    """A limit, budget or usage report makes no sense."""
+
+
+class StoreError(StreamgraphError):
+    """The store cannot be opened, read or written."""
+
+
+class StoreDamaged(StoreError):
+    """Stored bytes do not match their checksum, or some are missing."""
+
+
+class RunNotFound(StreamgraphError, LookupError):
+    """The store has no run with this id."""
+
+
+class RunConflict(StreamgraphError):
+    """The id belongs to a run that was started with another plan or input."""
+
+
+class RunFailed(StreamgraphError):
+    """The run ended without a result. `status` says how."""
+
+    def __init__(self, message: str, status: str = "failed") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RunSuspended(StreamgraphError):
+    """The run has not ended, but this host cannot go on with it. Its log is intact, so it can be resumed."""
+
+
+class ReplayDiverged(StreamgraphError):
+    """The logged inputs no longer give the logged records."""
+
+
+class RetryAfter(Exception):
+    """Raised by an agent that was rate limited: its pools cool down, then it runs again at no cost to `retry`."""
+
+    def __init__(self, seconds: float) -> None:
+        if not 0 <= seconds < float("inf"):
+            raise BadLimit(f"RetryAfter needs a finite number of seconds, zero or more, but got {seconds!r}")
+        super().__init__(seconds)
+        self.seconds = float(seconds)
+
+
+class NotPerformed(Exception):
+    """Raised by an agent that is sure that its external effect did not happen, which makes a retry safe."""
+
+
+class Fenced(Exception):
+    """Raised in an agent whose attempt was cancelled or superseded: nothing that it does counts any more."""
