@@ -1,0 +1,176 @@
+"""What a store promises, whichever database keeps it.
+
+A store holds runs, each an append-only sequence of opaque frames with one coordinator, fenced by an epoch. Beside them
+it keeps payloads by content hash, an inbox for coordinators and one document that all hosts share.
+
+Every method is synchronous and reports a fault as `StoreError`. A store object may move between threads, but only one
+may use it at a time.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Self
+
+import msgspec
+
+
+class Frame(msgspec.Struct):
+    """What one run added in one commit."""
+
+    first: int
+    """The position of its first record. Positions start at 1 in each run and are consecutive."""
+    count: int
+    """The number of records, which may be 0."""
+    inputs: bytes
+    records: bytes
+
+
+class RunInfo(msgspec.Struct, kw_only=True):
+    """What can be known of a run without reading its frames."""
+
+    id: str
+    graph: str
+    status: str = "running"
+    owner: str | None = None
+    labels: dict[str, str] = {}
+    created: float
+    ended: float | None = None
+    """Once this is set, the run is over and immutable."""
+    source: str | None = None
+    """The command line's hint on where the code is."""
+    epoch: int = 1
+    coordinator: str | None = None
+    """The live host that holds the run, if there is one."""
+    parked: str | None = None
+    """Why its last coordinator could not go on with it."""
+    archived: bool = False
+
+
+class Append(msgspec.Struct):
+    """A frame, and all that becomes durable together with it."""
+
+    run: str
+    epoch: int
+    frame: Frame
+    blobs: dict[bytes, bytes] = {}
+    """Payloads by SHA-256 digest. Each is stored once in a store, and linked to this run."""
+    create: RunInfo | None = None
+    """Creates the run, held by this host at epoch 1."""
+    status: str | None = None
+    ended: float | None = None
+    """Ends the run, lets go of it and drops its letters."""
+    letters: list[int] = []
+    """The letters that this frame consumes."""
+
+
+class Letter(msgspec.Struct):
+    """A message for whoever coordinates a run."""
+
+    id: int
+    run: str
+    body: bytes
+
+
+class Store(ABC):
+    """One connection to a log. Use `open_store` to get one."""
+
+    host: str
+    """This writer's id. It counts as live until `close` or the death of its process."""
+
+    @abstractmethod
+    def commit(self, appends: Sequence[Append]) -> set[str]:
+        """Make the appends durable with one transaction and one sync, and return the runs that were refused.
+
+        A run is refused if its epoch is stale, this host does not hold it, it has ended, or it is to be created and
+        exists. The rest are committed. If `StoreError` is raised, nothing was.
+        """
+
+    @abstractmethod
+    def claim(self, run: str) -> int | None:
+        """Hold the run, clear `parked` and return the new epoch; `None` if it ended or another live host holds it."""
+
+    @abstractmethod
+    def release(self, run: str, epoch: int, parked: str | None = None) -> None:
+        """Let go of the run, if this host holds it at this epoch."""
+
+    @abstractmethod
+    def info(self, run: str) -> RunInfo:
+        """Describe the run, or raise `RunNotFound`."""
+
+    @abstractmethod
+    def runs(
+        self,
+        *,
+        status: str | None = None,
+        owner: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        archived: bool | None = False,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        """List the runs that match every filter that is not `None`, newest first."""
+
+    @abstractmethod
+    def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
+        """List the runs of these graphs that have neither ended nor a live coordinator. Cheap enough to poll."""
+
+    @abstractmethod
+    def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
+        """Yield the run's frames in order: all of them, or from the one that holds position `after + 1`.
+
+        The iterator is lazy, takes bounded memory and may be abandoned. If the run is damaged, it yields the intact
+        prefix and then raises `StoreDamaged`.
+        """
+
+    @abstractmethod
+    def blob(self, digest: bytes) -> bytes:
+        """Return the payload with this SHA-256 digest, or raise `StoreDamaged`."""
+
+    @abstractmethod
+    def post(self, run: str, body: bytes) -> int:
+        """Leave a letter and return its id, which is never reused. A letter to an ended run is never pending."""
+
+    @abstractmethod
+    def letters(self) -> list[Letter]:
+        """List the unconsumed letters of the runs that this host holds, oldest first."""
+
+    @abstractmethod
+    def pending(self, letter: int) -> bool:
+        """Tell whether the letter still waits to be consumed."""
+
+    @abstractmethod
+    def changed(self) -> bool:
+        """Tell whether another connection has committed since the last call. Very cheap."""
+
+    @abstractmethod
+    def ledger(self) -> bytes | None:
+        """Return the document that all hosts share."""
+
+    @abstractmethod
+    def update_ledger(self, change: Callable[[bytes | None, set[str]], bytes | None]) -> None:
+        """Atomically replace the document with `change(document, live hosts)`, unless that is `None`."""
+
+    @abstractmethod
+    def live_hosts(self) -> set[str]:
+        """Return the ids of the writers that are open now, in any process."""
+
+    @abstractmethod
+    def archive(self, runs: Collection[str]) -> None:
+        """Hide the runs from the default listing."""
+
+    @abstractmethod
+    def delete(self, runs: Collection[str]) -> None:
+        """Erase these ended runs, and the payloads that no other run links. If one has not ended, none is erased."""
+
+    @abstractmethod
+    def verify(self) -> list[str]:
+        """Check the whole store, and return a readable line for each problem."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the store and of every run that this host holds. Closing twice is harmless."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
