@@ -1,0 +1,1 @@
+"""The words that every other part shares. Data only: nothing here decides or does anything."""

@@ -1,0 +1,137 @@
+"""A kind says when an operator is ready. It is a state machine: hooks come in, and calls on `Operator` go out.
+
+A kind owes determinism: no clock, randomness, I/O or set order. It never looks inside a value; it asks the operator,
+whose answers are logged. Retries, timeouts, permits, budgets, cancellation and crashes are the kernel's business, so
+a kind hears of each piece of work exactly once, when it has settled, and hears nothing after its operator has ended.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Protocol
+
+import msgspec
+
+from streamgraph.contract._draft import Draft, Shape
+from streamgraph.contract._items import Input, Item, Key
+from streamgraph.values import Ref
+from streamgraph.vocabulary.plans import Model, Schema
+from streamgraph.vocabulary.predicates import Predicate
+
+
+class Options(Model):
+    """Subclass this for the options that a kind adds to an operator."""
+
+
+class Operator(Protocol):
+    """A kind's handle on its operator."""
+
+    name: str
+    options: Any  # An instance of the kind's `Options`.
+    many: bool  # Whether it gives items rather than one value.
+    agent_count: int
+    partial: bool  # Its policy is to go on with the successes.
+    accepting: bool  # A control has told it to make do with what it has.
+    pending: int  # Work that has been declared and has not settled.
+    open_inputs: int  # Inputs that have not ended.
+
+    @property
+    def inputs(self) -> Sequence[Input]: ...
+
+    def run(
+        self,
+        key: Key,
+        arguments: Sequence[Ref],
+        causes: Sequence[Item],
+        *,
+        step: int = 0,
+        agent: int = 0,
+        required: bool = False,
+        isolated: bool = False,
+    ) -> None:
+        """Declare work for an agent. Each further piece for the same key needs a higher `step`.
+
+        With `required`, returning nothing is a failure. With `isolated`, the agent gets none of the run's context.
+        """
+
+    def ask(
+        self,
+        subject: Item,
+        *,
+        prompt: str | None = None,
+        approvers: Sequence[str] = (),
+        deadline: float | None = None,
+        default: Literal["approve", "reject"] | None = None,
+        schema: Schema | None = None,
+    ) -> None:
+        """Declare work for a person. It settles with the subject or what they supplied, or is skipped if rejected."""
+
+    def give(self, item: Item, **notes: Any) -> None:
+        """Pass an item on, with `notes` for its record. This ends a single-valued operator."""
+
+    def expect(self, count: int) -> None:
+        """Say that exactly `count` items will have been given, so that joins and progress bars can tell."""
+
+    def finish(self, *, tolerant: bool = False) -> None:
+        """End a many-valued operator, with the status that follows from its items, its inputs and its policy.
+
+        If `tolerant`, how its inputs ended matters only if it gave nothing.
+        """
+
+    def abort(self, end: Item) -> None:
+        """End now, with this item's status and error. Unsettled work is cancelled."""
+
+    def release_inputs(self, key: Key | None = None) -> None:
+        """Stop upstream work, all of it or that for one key, unless someone else needs it."""
+
+    def set_timer(self, seconds: float | None) -> None:
+        """Have `on_timer` called after this long, in place of any earlier request. None only withdraws that."""
+
+    def report_verdict(self, item: Item, verdict: str) -> None:
+        """Bring a judgement on an item to the supervisor's notice."""
+
+    def test(self, value: Ref, predicate: Predicate) -> bool: ...
+
+    def pick(self, value: Ref, path: str = "") -> Ref | None:
+        """A field of a value; None if it is missing."""
+
+    def split(self, value: Ref) -> list[Ref] | None:
+        """The elements of a list; None if it is not one."""
+
+    def text(self, value: Ref, path: str = "") -> str | None:
+        """A field that is a short string or an integer, as text; None if it is missing or anything else."""
+
+    def fingerprint(self, value: Ref) -> str:
+        """The same for values of equal content."""
+
+
+class Kind(msgspec.Struct):
+    """Subclass this. An instance is one operator's state, so its fields need defaults and must be encodable."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # Raise it when the same inputs would give other records.
+    options: ClassVar[type[Options]] = Options
+    agents: ClassVar[tuple[int, int | None]] = (1, 1)  # The fewest and the most that it takes.
+    inputs: ClassVar[tuple[int, int | None]] = (1, None)
+    strict: ClassVar[bool] = False  # It neither runs nor gives anything for an input or item that was skipped.
+
+    @classmethod
+    def shape(cls, draft: Draft) -> Shape:
+        """Check an operator at admission, and say what it will give. By default, one value of unknown type."""
+        return Shape()
+
+    def on_start(self, op: Operator) -> None:
+        """Called once, before anything arrives."""
+
+    def on_item(self, op: Operator, source: Input, item: Item) -> None:
+        """An item or tombstone has arrived."""
+
+    def on_size(self, op: Operator, source: Input) -> None:
+        """The size of a many-valued input has become known before its end."""
+
+    def on_end(self, op: Operator, source: Input) -> None:
+        """An input has ended."""
+
+    def on_result(self, op: Operator, result: Item, step: int) -> None:
+        """Work has settled, after any retries."""
+
+    def on_timer(self, op: Operator) -> None:
+        """The time given to `set_timer` has passed."""

@@ -1,0 +1,225 @@
+"""Controls: instructions from a supervisor or a user. Each is also a dict, whose `type` is its name in snake case."""
+
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictBool, TypeAdapter
+
+from streamgraph.vocabulary.plans import (
+    INPUT,
+    Budget,
+    Count,
+    Model,
+    Name,
+    OperatorSpec,
+    PositiveCount,
+    Priority,
+    Revision,
+)
+
+Text = Annotated[str, Field(max_length=100_000)]
+
+
+class Control(Model):
+    type: str
+    reason: Text = ""
+    """Why, for the audit trail."""
+    evidence: Annotated[tuple[PositiveCount, ...], Field(max_length=1000)] = ()
+    """The positions of the records that prompted it."""
+    expected_revision: PositiveCount | None = None
+    """Refuse it if the plan has moved on from this revision."""
+
+    def as_data(self) -> dict[str, Any]:
+        """The dict form. A `value` stays as it is, since JSON cannot hold every value."""
+        data = self.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"value"})
+        return {"type": self.type, **data, **{name: getattr(self, name) for name in self.model_fields_set & {"value"}}}
+
+
+class OperatorControl(Control):
+    operator: Name
+
+
+class WorkControl(OperatorControl):
+    key: str | None = None
+    """One item; by default, all of the operator's work."""
+
+
+class SubgraphControl(Control):
+    operator: Name | None = None
+    """This operator and everything downstream of it."""
+    group: Name | None = None
+    """Every operator in this group. With neither, the whole run."""
+    version: PositiveCount | None = None
+    """Refuse it unless this is above that of the last pause or resume."""
+
+
+class AddOperator(Control):
+    """Add one operator to the live run."""
+
+    type: Literal["add_operator"] = "add_operator"
+    operator: OperatorSpec
+
+
+class Revise(Control, Revision):
+    """Add, redefine or remove operators that have not started, or choose another output."""
+
+    type: Literal["revise"] = "revise"
+
+
+class CancelOperator(WorkControl):
+    """Stop an operator or one item, and upstream work that nobody else needs."""
+
+    type: Literal["cancel_operator"] = "cancel_operator"
+    force: StrictBool = False
+    """Also interrupt external work; for users only."""
+
+
+class PauseSubgraph(SubgraphControl):
+    """Start nothing more there. Running work goes on."""
+
+    type: Literal["pause_subgraph"] = "pause_subgraph"
+
+
+class ResumeSubgraph(SubgraphControl):
+    """Lift a pause."""
+
+    type: Literal["resume_subgraph"] = "resume_subgraph"
+
+
+class ChangePriority(OperatorControl):
+    """Move an operator's waiting work ahead or behind."""
+
+    type: Literal["change_priority"] = "change_priority"
+    priority: Priority
+
+
+class Advise(WorkControl):
+    """Pass free text to running and future attempts."""
+
+    type: Literal["advise"] = "advise"
+    text: Text
+
+
+class RequestMoreEvidence(WorkControl):
+    """Have work done again, with this request as advice."""
+
+    type: Literal["request_more_evidence"] = "request_more_evidence"
+    text: Text
+
+
+class ReplaceInput(Control):
+    """Replace the run's input, or one input of an operator, and redo what depends on it."""
+
+    type: Literal["replace_input"] = "replace_input"
+    value: Any
+    operator: Name = INPUT
+    index: Count = 0
+    """Which of the operator's inputs."""
+
+
+class InvalidateResult(WorkControl):
+    """Discard a result, and redo it and what depends on it."""
+
+    type: Literal["invalidate_result"] = "invalidate_result"
+
+
+class RetryOperator(WorkControl):
+    """Run failed or cancelled work again, from its last checkpoint."""
+
+    type: Literal["retry_operator"] = "retry_operator"
+
+
+class AcceptPartialResult(OperatorControl):
+    """Go on with what an operator has: its failures are accepted and the rest of its work stops."""
+
+    type: Literal["accept_partial_result"] = "accept_partial_result"
+
+
+class ReportPartialResult(Control):
+    """Tell observers what is known so far."""
+
+    type: Literal["report_partial_result"] = "report_partial_result"
+    value: Any
+
+
+class TellSupervisor(Control):
+    """Wake the supervisor with a user's message."""
+
+    type: Literal["tell_supervisor"] = "tell_supervisor"
+    text: Text
+
+
+class SetBudget(Control):
+    """Change the given units of a budget. Only a user may raise the run's."""
+
+    type: Literal["set_budget"] = "set_budget"
+    budget: Budget
+    operator: Name | None = None
+    group: Name | None = None
+    """With neither this nor `operator`, the run's budget."""
+
+
+class AnswerGate(Control):
+    """Answer an open gate or permission request; for users only."""
+
+    type: Literal["answer_gate"] = "answer_gate"
+    gate: str
+    """Its id, which names the exact artifact that was shown."""
+    decision: Literal["approve", "reject", "supply"]
+    value: Any = None
+    """With `supply`: what goes on in place of the artifact."""
+
+
+class ResolveOutcome(WorkControl):
+    """Say how external work with an unknown outcome went; for users only."""
+
+    type: Literal["resolve_outcome"] = "resolve_outcome"
+    decision: Literal["completed", "failed", "retry"]
+    value: Any = None
+    """With `completed`: its result."""
+
+
+class Finish(Control):
+    """Complete the run with selected results. All other work stops."""
+
+    type: Literal["finish"] = "finish"
+    results: tuple[Name, ...] = ()
+    """Completed operators: one gives its value, several a dict by name. By default, the plan's output."""
+
+
+class Stop(Control):
+    """End the run as cancelled."""
+
+    type: Literal["stop"] = "stop"
+    force: StrictBool = False
+    """Also interrupt external work; for users only."""
+
+
+AnyControl = Annotated[
+    AddOperator
+    | Revise
+    | CancelOperator
+    | PauseSubgraph
+    | ResumeSubgraph
+    | ChangePriority
+    | Advise
+    | RequestMoreEvidence
+    | ReplaceInput
+    | InvalidateResult
+    | RetryOperator
+    | AcceptPartialResult
+    | ReportPartialResult
+    | TellSupervisor
+    | SetBudget
+    | AnswerGate
+    | ResolveOutcome
+    | Finish
+    | Stop,
+    Field(discriminator="type"),
+]
+
+
+@cache
+def batch_adapter() -> TypeAdapter[list[AnyControl]]:
+    """Validates a batch of controls, and gives their JSON Schema."""
+    return TypeAdapter(Annotated[list[AnyControl], Field(min_length=1, max_length=1000)])

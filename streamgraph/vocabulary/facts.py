@@ -1,0 +1,169 @@
+"""Facts: everything that enters the kernel. They are logged, so that replay can feed them in again.
+
+An attempt is named by the position of its `OperatorStarted` record. Values are references. Tags and the order of
+fields are part of the stored format.
+"""
+
+from typing import Any
+
+import msgspec
+
+from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
+
+
+class _Fact(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+# From the host.
+
+
+class Started(_Fact, tag=0):
+    plan: bytes
+    grants: bytes
+    input: bytes
+    context: bytes
+    nonce: str
+    kinds: dict[str, int]  # The version of each kind that the plan uses.
+
+
+class Suspended(_Fact, tag=1):
+    reason: str
+
+
+class Resumed(_Fact, tag=2):
+    """A new coordinator has the run: whatever was in flight is lost."""
+
+
+class TimerFired(_Fact, tag=3):
+    timer: int
+
+
+class Controlled(_Fact, tag=4):
+    key: str
+    actor: Actor
+    controls: list[dict[str, Any]]
+    problem: str | None = None  # Why the entrance could not make sense of them.
+
+
+class TurnEnded(_Fact, tag=5):
+    turn: int
+    read: int  # The position up to which the supervisor has seen the signals.
+    error: Failure | None = None
+    usage: Usage | None = None
+
+
+# From the scheduler.
+
+
+class Granted(_Fact, tag=10):
+    operator: str
+    count: int
+
+
+class Withheld(_Fact, tag=11):
+    operator: str
+    reason: str
+    resource: str
+    holders: tuple[str, ...] = ()
+    until: float | None = None
+
+
+# From a runtime, about one attempt.
+
+
+class AttemptFact(_Fact):
+    attempt: int
+
+
+class Succeeded(AttemptFact, tag=20):
+    value: bytes
+
+
+class Failed(AttemptFact, tag=21):
+    error: Failure
+    trace: str | None = None
+    not_performed: bool = False
+    retry_after: float | None = None
+
+
+class Abandoned(AttemptFact, tag=22):
+    """It was told to stop, and did not within the grace."""
+
+
+class TimedOut(AttemptFact, tag=23):
+    error: Failure
+
+
+class Emitted(AttemptFact, tag=24):
+    key: str
+    value: bytes
+
+
+class Progressed(AttemptFact, tag=25):
+    progress: dict[str, Any]
+
+
+class Used(AttemptFact, tag=26):
+    usage: Usage
+
+
+class Checkpointed(AttemptFact, tag=27):
+    value: bytes
+
+
+class EffectBegun(AttemptFact, tag=28):
+    label: str
+
+
+class Signalled(AttemptFact, tag=29):
+    topic: str  # milestone or decomposition
+    value: bytes
+
+
+class Stalled(AttemptFact, tag=30):
+    """It has a message to emit, and no room downstream."""
+
+
+class PermissionAsked(AttemptFact, tag=31):
+    subject: bytes
+
+
+class AdviceTaken(AttemptFact, tag=32):
+    pass
+
+
+Fact = (
+    Started
+    | Suspended
+    | Resumed
+    | TimerFired
+    | Controlled
+    | TurnEnded
+    | Granted
+    | Withheld
+    | Succeeded
+    | Failed
+    | Abandoned
+    | TimedOut
+    | Emitted
+    | Progressed
+    | Used
+    | Checkpointed
+    | EffectBegun
+    | Signalled
+    | Stalled
+    | PermissionAsked
+    | AdviceTaken
+)
+
+
+class Inputs(msgspec.Struct, array_like=True, gc=False):
+    """What the kernel was told between two commits."""
+
+    facts: list[tuple[float, Fact]] = []  # Each with its time.
+    verdicts: list[Any] = []  # The host's answers to questions about values, in the order of asking.
+
+
+encode_inputs = msgspec.msgpack.Encoder().encode
+decode_inputs = msgspec.msgpack.Decoder(Inputs).decode

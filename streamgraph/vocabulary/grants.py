@@ -1,0 +1,29 @@
+"""What a run may use, as it stood when the run started. It is stored with the run, and holds no code."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class AgentGrant(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the catalog says of one agent. Schemas are JSON Schemas, and None where unknown."""
+
+    effect: Literal["none", "idempotent", "external"] = "none"
+    tools: tuple[str, ...] = ()
+    requires_gate: bool = False
+    reconciles: bool = False  # It has a function that finds out how an unknown outcome went.
+    unpriced: bool = False  # It spends money that it cannot report.
+    description: str = ""
+    parameters: tuple[dict[str, Any] | None, ...] = ()  # Positional, without the context.
+    required: int = 0  # How many of them have no default.
+    variadic: bool = False  # The last one is `*args`.
+    returns: dict[str, Any] | None = None
+
+
+class Grants(msgspec.Struct, frozen=True, omit_defaults=True):
+    agents: dict[str, AgentGrant] = {}
+    pools: dict[str, float] = {}  # The most that one attempt may need of each.
+    workspaces: tuple[str, ...] = ()
+    context: tuple[str, ...] = ()  # The names of the entries in the run's context.
+    budget: dict[str, Any] | None = None  # The `Budget` given at the start, as data.
+    author: Literal["user", "model"] = "user"

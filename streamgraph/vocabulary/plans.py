@@ -1,0 +1,208 @@
+"""A plan: typed data that proposes operators and edges. It names agents and never holds code.
+
+These models check each field on its own. Whether the whole makes sense is for admission to say.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt
+
+from streamgraph.vocabulary.predicates import Predicate
+
+INPUT = "input"  # The name by which edges read the run's input.
+
+Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=200)]
+Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
+PositiveCount = Annotated[int, Field(strict=True, gt=0, le=2**53)]
+Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+PositiveAmount = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+Priority = Annotated[StrictInt, Field(ge=-1_000_000, le=1_000_000)]
+Schema = dict[str, Any]
+Effect = Literal["none", "idempotent", "external"]
+EFFECTS: tuple[Effect, ...] = ("none", "idempotent", "external")  # From safest to least safe.
+FailurePolicy = Literal["block", "fail_fast", "partial", "supervisor"]
+Topic = Literal[
+    "completed", "failure", "escalation", "verdict", "milestone", "decomposition", "budget", "message", "review"
+]
+
+
+class Model(BaseModel):
+    """Typed data at the boundary: immutable, and an unknown field is an error."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", populate_by_name=True, defer_build=True, use_attribute_docstrings=True
+    )
+
+    def as_data(self) -> dict[str, Any]:
+        """The JSON form, without the fields that hold their defaults."""
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+
+class Edge(Model):
+    """One input of an operator."""
+
+    source: Name = Field(alias="from")
+    """An operator, or `input` for the run's input."""
+    take: Literal["results", "items", "messages", "failure"] = "results"
+    """Its results, the items of its list results, its messages, or its failure."""
+    branch: Name | None = None
+    """For a route: the branch to follow."""
+    when: Predicate | None = None
+    """Only values that match pass; the others are skipped."""
+    key: str | None = None
+    """A field by which items pair with those of another origin."""
+    ordered: StrictBool = False
+    """Deliver items in item order rather than as they arrive."""
+
+
+class Retry(Model):
+    """How often, and how soon, a failed attempt is tried again."""
+
+    times: Count
+    """Extra attempts."""
+    backoff: Amount = 0.2
+    """Seconds before the first retry."""
+    factor: Annotated[float, Field(strict=True, ge=1, le=100)] = 2.0
+    max_backoff: Amount = 60.0
+
+
+class Reserve(Model):
+    """What one attempt is expected to cost."""
+
+    tokens: Count | None = None
+    usd: Amount | None = None
+    tool_calls: Count | None = None
+    compute_seconds: Amount | None = None
+
+
+class Budget(Model):
+    """The most that a run, group or operator may spend."""
+
+    tokens: PositiveCount | None = None
+    usd: PositiveAmount | None = None
+    tool_calls: PositiveCount | None = None
+    compute_seconds: PositiveAmount | None = None
+    """The sum of the attempts' running times."""
+    seconds: PositiveAmount | None = None
+    """Wall time, from the first start."""
+    activations: PositiveCount | None = None
+    """Pieces of work; for a run only."""
+    on_exhausted: Literal["end", "hold"] = "end"
+    """`hold` waits for a user to raise the budget."""
+
+
+class Workspace(Model):
+    """A folder, known to the host by name, that an operator works in."""
+
+    name: Name
+    access: Literal["private", "read", "write"] = "private"
+    """A `private` copy returns its changes as a patch; `read` and `write` use the folder itself."""
+
+
+def _shorthand(field: str, short: type, full: type[Model]) -> BeforeValidator:
+    """Let a bare value stand for the model that holds it in `field`."""
+    return BeforeValidator(
+        lambda value: {field: value} if isinstance(value, short) else value, json_schema_input_type=short | full
+    )
+
+
+class OperatorSpec(Model):
+    """A named node. Fields beyond these are the options of its kind."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Name
+    kind: Name
+    agent: Name | tuple[Name, ...] | None = None
+    """A name in the host's catalog; several for a kind that takes turns."""
+    inputs: tuple[Annotated[Edge, _shorthand("from", str, Edge)], ...] = ()
+    objective: str | None = None
+    """What the agent is asked to achieve."""
+    output: Schema | None = None
+    """A JSON Schema that each result must fit."""
+    context: tuple[str, ...] = ()
+    """The entries of the run's context that the agent may see."""
+    needs: dict[str, PositiveAmount] | None = None
+    """Permits that each attempt takes, by pool."""
+    concurrency: PositiveCount | None = None
+    """The most attempts of this operator that may run at once."""
+    buffer: PositiveCount = 1024
+    """How much work may queue here before upstream operators are held back."""
+    priority: Priority = 0
+    """Higher goes first."""
+    reserve: Reserve | None = None
+    budget: Budget | None = None
+    retry: Annotated[Retry, _shorthand("times", int, Retry)] | None = None
+    timeout: PositiveAmount | None = None
+    """Seconds that one attempt may take."""
+    idle_timeout: PositiveAmount | None = None
+    """Seconds that one attempt may go without a sign of life."""
+    on_failure: FailurePolicy | None = None
+    """By default its group's policy, or else `block`."""
+    max_failures: Count | None = None
+    """One more failed item than this fails the operator at once."""
+    effect: Effect | None = None
+    tools: tuple[str, ...] | None = None
+    workspace: Annotated[Workspace, _shorthand("name", str, Workspace)] | None = None
+    group: Name | None = None
+    """Groups nest by path: `review/legal` is inside `review`."""
+    detached: StrictBool = False
+    """The run does not wait for it."""
+    finalizer: StrictBool = False
+    """It runs as the run closes, however that came about."""
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return (self.agent,) if isinstance(self.agent, str) else self.agent or ()
+
+
+class Group(Model):
+    """Settings that hold for every operator inside."""
+
+    on_failure: FailurePolicy | None = None
+    budget: Budget | None = None
+    tools: tuple[str, ...] | None = None
+    """The only tools that may be used."""
+    effect: Effect | None = None
+    """The least safe effect class that is allowed."""
+
+
+class Supervision(Model):
+    """Who watches the run, and within what bounds."""
+
+    agent: Name | None = None
+    """A name in the host's catalog; without one, a person steers by controls."""
+    deadline: PositiveAmount = 300.0
+    """Seconds that a wake or an escalation waits before the run goes on without an answer."""
+    max_turns: PositiveCount = 100
+    max_replans: Count = 20
+    wake_on: tuple[Topic, ...] | None = None
+    """By default, every topic. Quiescence always wakes."""
+    review_every: PositiveAmount | None = None
+    """Seconds between looks at running work."""
+    max_backlog: PositiveCount | None = None
+    """Start nothing while this many signals are unread."""
+
+
+class Plan(Group):
+    """A whole graph. Its own group settings hold for every operator."""
+
+    name: Name
+    objective: str | None = None
+    input: Schema | None = None
+    """A JSON Schema that the run's input must fit."""
+    output: Name | None = None
+    """The operator whose result is the run's."""
+    operators: tuple[OperatorSpec, ...]
+    groups: dict[Name, Group] | None = None
+    supervisor: Supervision | None = None
+
+
+class Revision(Model):
+    """A change to a live run's unstarted work."""
+
+    add: tuple[OperatorSpec, ...] = ()
+    replace: tuple[OperatorSpec, ...] = ()
+    """New definitions, by name, of operators that have not started."""
+    remove: tuple[Name, ...] = ()
+    output: Name | None = None
