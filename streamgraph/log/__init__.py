@@ -1,5 +1,6 @@
 """The durable log. It stores, orders and fences bytes, and knows nothing of what they mean."""
 
 from streamgraph.log._contract import Append, Frame, Letter, RunInfo, Store
+from streamgraph.log._open import open_store
 
-__all__ = ["Append", "Frame", "Letter", "RunInfo", "Store"]
+__all__ = ["Append", "Frame", "Letter", "RunInfo", "Store", "open_store"]

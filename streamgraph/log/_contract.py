@@ -81,8 +81,9 @@ class Store(ABC):
     def commit(self, appends: Sequence[Append]) -> set[str]:
         """Make the appends durable with one transaction and one sync, and return the runs that were refused.
 
-        A run is refused if its epoch is stale, this host does not hold it, it has ended, or it is to be created and
-        exists. The rest are committed. If `StoreError` is raised, nothing was.
+        A run is refused, with all of its appends, if its epoch is stale, this host does not hold it, it has ended, it
+        is to be created and exists, or a frame does not start where the run ends. The rest are committed. If
+        `StoreError` is raised, nothing was.
         """
 
     @abstractmethod
@@ -107,7 +108,10 @@ class Store(ABC):
         archived: bool | None = False,
         limit: int | None = None,
     ) -> list[RunInfo]:
-        """List the runs that match every filter that is not `None`, newest first."""
+        """List the runs that match every filter that is not `None`, newest first.
+
+        A run whose description fails its checksum is listed with the status "damaged".
+        """
 
     @abstractmethod
     def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
