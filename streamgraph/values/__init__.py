@@ -1,0 +1,36 @@
+"""Values as data: one msgpack fragment each, with no pickle and no class names.
+
+A value is encoded once, and decoded afresh to the annotation of whatever receives it. Any part of a fragment may be a
+pointer to a blob, so lists and records of stored values are put together without reading them. Nothing here does I/O:
+a caller that holds blobs passes a `Fetch`.
+"""
+
+from streamgraph.values._decode import decoder, schema_of
+from streamgraph.values._encode import encode
+from streamgraph.values._refs import NOTHING, Fetch, Ref, list_of, pick, plain, pointers, record_of, split, stow
+from streamgraph.values._schemas import item_schema, schema_at, schemas_clash
+from streamgraph.values._validation import schema_problem, validator
+from streamgraph.values._views import fingerprint, jsonable
+
+__all__ = [
+    "NOTHING",
+    "Fetch",
+    "Ref",
+    "decoder",
+    "encode",
+    "fingerprint",
+    "item_schema",
+    "jsonable",
+    "list_of",
+    "pick",
+    "plain",
+    "pointers",
+    "record_of",
+    "schema_at",
+    "schema_of",
+    "schema_problem",
+    "schemas_clash",
+    "split",
+    "stow",
+    "validator",
+]

@@ -1,0 +1,115 @@
+"""The stored format: msgpack, with fixed extension codes for pointers and for the scalars that msgpack lacks.
+
+Logs outlive releases, so a code never changes its meaning. A user's own `Ext` or `Raw` is wrapped like any other
+scalar, which keeps it from posing as a pointer.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from msgspec import Raw, msgpack
+
+from streamgraph.vocabulary.errors import BadValue
+
+POINTER = 1  # the sha256 digest of a blob
+COMPOUND_KEY = 2  # a mapping's key that is itself a list or a record
+
+pack = msgpack.Encoder().encode
+
+
+class Scalar(NamedTuple):
+    code: int
+    write: Callable[[Any], bytes]
+    read: Callable[[bytes], Any]
+
+
+class FrozenRecord(dict[Any, Any]):
+    """A record that serves as a mapping's key or a set's member."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def freeze(value: Any) -> Any:
+    if type(value) is list:
+        return tuple(map(freeze, value))
+    return FrozenRecord({key: freeze(item) for key, item in value.items()}) if type(value) is dict else value
+
+
+def _textual(code: int, parse: Callable[[str], object]) -> Scalar:
+    return Scalar(
+        code,
+        lambda value: str(value).encode(errors="surrogatepass"),
+        lambda data: parse(data.decode(errors="surrogatepass")),
+    )
+
+
+def _write_clock(value: datetime | time) -> bytes:
+    return pack((value.isoformat(), value.fold, value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None))
+
+
+def _read_clock(kind: type[datetime] | type[time], data: bytes) -> datetime | time:
+    text, fold, zone = msgpack.decode(data)
+    value = kind.fromisoformat(text)
+    if zone is not None:
+        with suppress(ZoneInfoNotFoundError):  # where the zone is unknown, the offset still gives the instant
+            return value.replace(tzinfo=ZoneInfo(zone), fold=fold)
+    return value.replace(fold=1) if fold else value
+
+
+# A subclass is stored as its first match, so datetime comes before date, and Path before the pure paths.
+SCALARS: dict[type, Scalar] = {
+    int: Scalar(  # beyond 64 bits
+        3, lambda n: n.to_bytes(n.bit_length() // 8 + 1, signed=True), partial(int.from_bytes, signed=True)
+    ),
+    str: _textual(4, str),  # with lone surrogates
+    Decimal: _textual(5, Decimal),
+    UUID: Scalar(6, lambda value: value.bytes, lambda data: UUID(bytes=data)),
+    datetime: Scalar(7, _write_clock, partial(_read_clock, datetime)),
+    date: _textual(8, date.fromisoformat),
+    time: Scalar(9, _write_clock, partial(_read_clock, time)),
+    timedelta: Scalar(
+        10, lambda span: pack((span.days, span.seconds, span.microseconds)), lambda d: timedelta(*msgpack.decode(d))
+    ),
+    Path: _textual(11, Path),
+    PurePosixPath: _textual(12, PurePosixPath),
+    PureWindowsPath: _textual(13, PureWindowsPath),
+    msgpack.Ext: Scalar(14, lambda ext: pack((ext.code, ext.data)), lambda data: msgpack.Ext(*msgpack.decode(data))),
+    Raw: Scalar(15, bytes, Raw),
+}
+_READERS = {scalar.code: scalar.read for scalar in SCALARS.values()}
+
+
+def wrap(kind: type, value: object) -> msgpack.Ext:
+    scalar = SCALARS[kind]
+    return msgpack.Ext(scalar.code, scalar.write(value))
+
+
+def unwrap(code: int, data: memoryview) -> Any:
+    """The `ext_hook` for everything but pointers."""
+    if code == COMPOUND_KEY:
+        return freeze(msgpack.decode(data, ext_hook=unwrap))
+    if code not in _READERS:
+        raise BadValue(f"a stored value uses the unknown extension {code}; a newer streamgraph may have written it")
+    return _READERS[code](bytes(data))
+
+
+def list_header(length: int) -> bytes:
+    return _header(length, 0x90, b"\xdc", b"\xdd")
+
+
+def map_header(length: int) -> bytes:
+    return _header(length, 0x80, b"\xde", b"\xdf")
+
+
+def _header(length: int, fixed: int, short: bytes, long: bytes) -> bytes:
+    if length < 16:
+        return (fixed | length).to_bytes()
+    return short + length.to_bytes(2) if length < 1 << 16 else long + length.to_bytes(4)

@@ -1,0 +1,37 @@
+"""The failure that travels up through a nested value and gathers its path, so that success pays for no bookkeeping."""
+
+from typing import Self
+
+_SHOWN_STEPS = 12
+
+
+class Misfit(Exception):
+    """A part of a value cannot be encoded or does not fit. Entry points turn it into `BadValue`."""
+
+    def __init__(self, cause: str, *path: object) -> None:
+        self.cause = cause
+        self.path = list(path)
+
+    def under(self, step: object) -> Self:
+        self.path.insert(0, step)
+        return self
+
+    def __str__(self) -> str:
+        steps = [f".{s}" if isinstance(s, str) and s.isidentifier() else f"[{brief(s)}]" for s in self.path]
+        return f"at ${''.join(steps[:_SHOWN_STEPS])}{'...' * (len(steps) > _SHOWN_STEPS)}: {self.cause}"
+
+
+def expected(wanted: str, found: object) -> Misfit:
+    shown = "" if found is None or isinstance(found, list | dict) else f" {brief(found)}"
+    return Misfit(f"expected {wanted}, got {name_of(type(found))}{shown}")
+
+
+def brief(value: object, width: int = 60) -> str:
+    text = hex(value) if isinstance(value, int) and value.bit_length() > 1000 else repr(value)
+    return text if len(text) <= width else f"{text[:width]}..."
+
+
+def name_of(annotation: object) -> str:
+    if annotation is type(None):
+        return "None"
+    return annotation.__name__ if isinstance(annotation, type) else repr(annotation).replace("typing.", "")

@@ -1,0 +1,113 @@
+"""References: msgpack fragments in which any part may be a pointer to a blob.
+
+They are joined and taken apart as bytes, so moving a value never depends on its type. Errors from `fetch` pass through.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Raw, msgpack
+
+from streamgraph.values._encode import encode
+from streamgraph.values._format import POINTER, list_header, map_header, unwrap
+from streamgraph.values._misfit import expected
+from streamgraph.vocabulary.errors import BadValue
+
+Ref = bytes
+Fetch = Callable[[bytes], bytes]
+"""From a digest to the content of its blob, which may hold pointers too."""
+
+NOTHING: Ref = encode(None)
+INLINE_BYTES = 256
+
+_EXT8 = 0xC7
+_POINTER_HEAD = bytes([_EXT8, sha256().digest_size, POINTER])
+_LIST_MARKS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+
+_decode_inline = msgpack.Decoder(ext_hook=unwrap).decode
+_elements = msgpack.Decoder(list[Raw]).decode
+_fields = msgpack.Decoder(dict[Any, Raw], ext_hook=unwrap).decode
+
+
+def stow(data: bytes, blobs: dict[bytes, bytes]) -> Ref:
+    """Small data is its own reference. Larger data is put in `blobs` under its digest, and gives a pointer."""
+    if len(data) <= INLINE_BYTES:
+        return data
+    digest = sha256(data).digest()
+    blobs[digest] = data
+    return _POINTER_HEAD + digest
+
+
+def pointers(ref: Ref) -> list[bytes]:
+    """The digests that `ref` names directly, in order."""
+    if not may_point(ref):
+        return []
+    digests: list[bytes] = []
+    # Parsed, because the same bytes inside a string or a number are no pointer.
+    msgpack.decode(ref, ext_hook=lambda code, data: digests.append(bytes(data)) if code == POINTER else None)
+    return digests
+
+
+def may_point(ref: Ref) -> bool:
+    return _EXT8 in ref and _POINTER_HEAD in ref  # one byte is found much faster than three
+
+
+def follow(ref: Ref, fetch: Fetch) -> bytes:
+    """The fragment that `ref` stands for. Its parts may still be pointers."""
+    while ref[0] == _EXT8 and ref.startswith(_POINTER_HEAD):
+        ref = fetch(ref[len(_POINTER_HEAD) :])
+    return ref
+
+
+def plain(ref: Ref, fetch: Fetch) -> Any:
+    """The value with no annotation to guide it: lists, dicts and scalars, all fresh."""
+    if not may_point(ref):
+        return _decode_inline(ref)
+    return msgpack.decode(
+        ref, ext_hook=lambda code, data: plain(fetch(bytes(data)), fetch) if code == POINTER else unwrap(code, data)
+    )
+
+
+def list_of(refs: Sequence[Ref]) -> Ref:
+    """The list of these values."""
+    return list_header(len(refs)) + b"".join(refs)
+
+
+def record_of(fields: Mapping[str, Ref]) -> Ref:
+    """The record with these fields."""
+    return map_header(len(fields)) + b"".join([encode(name) + ref for name, ref in fields.items()])
+
+
+def split(ref: Ref, fetch: Fetch) -> list[bytes]:
+    """The elements of a list, tuple or set. One that was a pointer stays a pointer."""
+    data = follow(ref, fetch)
+    if data[0] not in _LIST_MARKS:
+        cause = expected("a list, tuple or set", plain(data, fetch)).cause
+        raise BadValue(f"cannot take the items of the value: {cause}")
+    return list(map(bytes, _elements(data)))
+
+
+def pick(ref: Ref, path: str, fetch: Fetch) -> bytes | None:
+    """The field at a dotted path, or None if it is missing. A number is a list's index or a mapping's key."""
+    data = follow(ref, fetch)
+    for step in steps_of(path):
+        index, found = index_of(step), None
+        if data[0] in _MAP_MARKS:
+            fields = _fields(data)
+            found = fields.get(step if step in fields or index is None else index)
+        elif data[0] in _LIST_MARKS and index is not None and index < len(elements := _elements(data)):
+            found = elements[index]
+        if found is None:
+            return None
+        data = follow(bytes(found), fetch)
+    return data
+
+
+def steps_of(path: str) -> list[str]:
+    return path.split(".") if path else []
+
+
+def index_of(step: str) -> int | None:
+    return int(step) if step.isdecimal() and len(step) < 20 else None

@@ -1,0 +1,72 @@
+"""Two readings of a stored value that need no annotation: a digest of its content, and JSON."""
+
+import json
+import math
+from base64 import b64encode
+from datetime import date, time, timedelta
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Raw, msgpack, to_builtins
+
+from streamgraph.values._encode import encode, is_native
+from streamgraph.values._format import list_header, map_header
+from streamgraph.values._refs import Fetch, Ref, plain
+
+_pack_sorted = msgpack.Encoder(order="sorted").encode
+_PRINTABLE_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
+
+
+def fingerprint(ref: Ref, fetch: Fetch) -> str:
+    """32 hex digits that depend on content alone: not on the order of keys, nor on which parts are pointers."""
+    value = plain(ref, fetch)
+    try:
+        data = _pack_sorted(value) if is_native(value) else _canonical(value)
+    except (TypeError, OverflowError, UnicodeEncodeError):  # msgspec sorts only string keys, and lacks our scalars
+        data = _canonical(value)
+    return sha256(data).hexdigest()[:32]
+
+
+def _canonical(value: Any) -> bytes:
+    if isinstance(value, dict):
+        return map_header(len(value)) + b"".join(sorted(_canonical(k) + _canonical(v) for k, v in value.items()))
+    if isinstance(value, list | tuple):
+        return list_header(len(value)) + b"".join(map(_canonical, value))
+    return encode(value)
+
+
+def jsonable(ref: Ref, fetch: Fetch) -> Any:
+    """The value as builtins that strict JSON can hold. Whatever JSON lacks becomes a string."""
+    return as_json(plain(ref, fetch))
+
+
+def as_json(value: Any, *, keep_numbers: bool = False) -> Any:
+    """With `keep_numbers`, NaN, the infinities and huge integers stay numbers, as a schema expects them to be."""
+    match value:
+        case str():
+            return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+        case float() if not (keep_numbers or math.isfinite(value)):
+            return json.dumps(value)
+        case int() if not keep_numbers and value.bit_length() > _PRINTABLE_BITS:
+            return hex(value)
+        case None | int() | float():
+            return value
+        case list() | tuple():
+            return [as_json(item, keep_numbers=keep_numbers) for item in value]
+        case dict():
+            fields: dict[str, Any] = {}
+            for key, item in value.items():
+                name = shown if isinstance(shown := as_json(key), str) else json.dumps(shown)
+                while name in fields:  # as for 1 beside "1"
+                    name += "'"
+                fields[name] = as_json(item, keep_numbers=keep_numbers)
+            return fields
+        case bytes() | Raw():
+            return b64encode(bytes(value)).decode()
+        case msgpack.Ext():
+            return [value.code, as_json(value.data)]
+        case date() | time():
+            return value.isoformat()
+        case timedelta():
+            return to_builtins(value)
+    return as_json(str(value))
