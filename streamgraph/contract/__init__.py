@@ -2,11 +2,11 @@
 
 from streamgraph.contract._draft import Draft, Shape
 from streamgraph.contract._items import WHOLE, Input, Item, Key
-from streamgraph.contract._kind import Kind, Operator, Options
+from streamgraph.contract._kind import Kind, Operator, Options, one_of
 from streamgraph.contract._per_item import PerItem, obstacle, paired, row
 from streamgraph.values import NOTHING, Ref, encode, list_of, record_of
-from streamgraph.vocabulary.outcomes import Failure
-from streamgraph.vocabulary.plans import Count, PositiveAmount, PositiveCount
+from streamgraph.vocabulary.outcomes import Failure, Outcome, Verified
+from streamgraph.vocabulary.plans import Count, Name, PositiveAmount, PositiveCount
 from streamgraph.vocabulary.predicates import Predicate
 
 __all__ = [
@@ -19,17 +19,21 @@ __all__ = [
     "Item",
     "Key",
     "Kind",
+    "Name",
     "Operator",
     "Options",
+    "Outcome",
     "PerItem",
     "PositiveAmount",
     "PositiveCount",
     "Predicate",
     "Ref",
     "Shape",
+    "Verified",
     "encode",
     "list_of",
     "obstacle",
+    "one_of",
     "paired",
     "record_of",
     "row",

@@ -13,7 +13,7 @@ import msgspec
 from streamgraph.contract._draft import Draft, Shape
 from streamgraph.contract._items import Input, Item, Key
 from streamgraph.values import Ref
-from streamgraph.vocabulary.plans import Model, Schema
+from streamgraph.vocabulary.plans import Model
 from streamgraph.vocabulary.predicates import Predicate
 
 
@@ -60,12 +60,17 @@ class Operator(Protocol):
         approvers: Sequence[str] = (),
         deadline: float | None = None,
         default: Literal["approve", "reject"] | None = None,
-        schema: Schema | None = None,
     ) -> None:
-        """Declare work for a person. It settles with the subject or what they supplied, or is skipped if rejected."""
+        """Declare work for a person. It is skipped if they reject the subject.
 
-    def give(self, item: Item, **notes: Any) -> None:
-        """Pass an item on, with `notes` for its record. This ends a single-valued operator."""
+        Otherwise it settles with the subject or what they supplied, either of which must fit the operator's schema.
+        """
+
+    def give(self, item: Item, causes: Sequence[Item] = (), **notes: Any) -> None:
+        """Pass an item on, with `notes` for its record. This ends a single-valued operator.
+
+        Its cause is by default that of `item`, or else whatever the kind is being told of.
+        """
 
     def expect(self, count: int) -> None:
         """Say that exactly `count` items will have been given, so that joins and progress bars can tell."""
@@ -118,6 +123,11 @@ class Kind(msgspec.Struct):
         """Check an operator at admission, and say what it will give. By default, one value of unknown type."""
         return Shape()
 
+    @classmethod
+    def annotation(cls, returns: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        """The Python type of each value that it gives, from those of its agents' results and its inputs' values."""
+        return returns[-1] if returns else Any
+
     def on_start(self, op: Operator) -> None:
         """Called once, before anything arrives."""
 
@@ -135,3 +145,8 @@ class Kind(msgspec.Struct):
 
     def on_timer(self, op: Operator) -> None:
         """The time given to `set_timer` has passed."""
+
+
+def one_of(annotations: Sequence[Any]) -> Any:
+    """The annotation that these share, or else `Any`: data alone cannot tell which of two classes a value was."""
+    return annotations[0] if all(each == annotations[0] for each in annotations) else Any

@@ -1,0 +1,62 @@
+"""`verify`: an agent that sees only the artifact and the rubric judges each artifact.
+
+It gives the artifact together with its verdict, whatever that is: an edge's `when` decides what goes on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from streamgraph.contract import (
+    Draft,
+    Item,
+    Key,
+    Operator,
+    Options,
+    PerItem,
+    Shape,
+    Verified,
+    encode,
+    record_of,
+    row,
+)
+
+VERDICTS = ("pass", "fail", "uncertain")
+
+
+class VerifyOptions(Options):
+    rubric: str | None = None
+    """What to judge by. If given, it is the agent's second argument."""
+
+
+class Verify(PerItem):
+    name = "verify"
+    options = VerifyOptions
+    inputs = (1, 1)
+
+    @classmethod
+    def shape(cls, draft: Draft) -> Shape:
+        (artifact,) = draft.inputs
+        returns = draft.call([artifact.schema] + ([] if draft.options.rubric is None else [{"type": "string"}]))
+        draft.check_fields("verdict", returns, "agent")
+        schema = draft.record_of(verdict={"enum": [*VERDICTS]}, findings={"type": "array"}, artifact=artifact.schema)
+        return Shape(schema, artifact.origin)
+
+    @classmethod
+    def annotation(cls, returns: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        return Verified[inputs[0]]  # type: ignore[valid-type]
+
+    def on_row(self, op: Operator, key: Key, items: list[Item]) -> None:
+        rubric = [] if op.options.rubric is None else [encode(op.options.rubric)]
+        op.run(key, [items[0].value, *rubric], items, required=True, isolated=True)
+
+    def on_step(self, op: Operator, result: Item, step: int) -> None:
+        (artifact,) = row(op, result.key)
+        if result.status != "completed" or artifact is None:
+            op.give(result)
+        elif (verdict := op.text(result.value, "verdict")) in VERDICTS:
+            findings = op.pick(result.value, "findings") or encode([])
+            fields = {"verdict": encode(verdict), "findings": findings, "artifact": artifact.value}
+            op.report_verdict(result, verdict)
+            op.give(result.holding(record_of(fields)))
+        else:
+            op.give(result.failing("invalid_output", f"a verifier's result needs a `verdict`, one of {VERDICTS}"))
