@@ -1,0 +1,184 @@
+"""Lanes, and the things that they hold: pools, workspaces, and the counts of their run and owner.
+
+Dictionaries with `None` values stand for ordered sets throughout, so that no decision depends on a hash.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from math import inf
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+from streamgraph.scheduler._rates import Cooldown, Rate
+
+if TYPE_CHECKING:
+    from streamgraph.scheduler._queue import Branch, Queue
+    from streamgraph.scheduler._waits import Excuse
+
+T = TypeVar("T")
+Lanes: TypeAlias = "dict[Lane[Any], None]"
+
+# Weights are floats: ten of 0.1 must fit in 1.
+EPSILON = 1e-9
+
+
+def fitting(space: float, weight: float) -> float:
+    """How many whole weights fit in the space."""
+    return space if space == inf else max(0.0, (space / weight + EPSILON) // 1)
+
+
+class Share:
+    """Something that belongs to the store. Of its `size`, this host may fill `usable`."""
+
+    def __init__(self, name: str, size: float = inf, usable: float = inf) -> None:
+        self.name = name
+        self.size = size
+        self.usable = usable
+        self.held = 0.0
+        self.holders: Lanes = {}
+
+
+class Pool(Share):
+    """A named pool: weighted concurrency, rates and a cool-down."""
+
+    def __init__(self, name: str, usable: float) -> None:
+        super().__init__(name, usable=usable)
+        self.rate = Rate()
+        self.cooldown = Cooldown()
+        self.baton = Share(name, usable=usable)  # the right to use the rates, which one host has at a time
+        self.corrections: list[tuple[float, float]] = []  # (tokens, at) for the host that has the baton
+
+    @property
+    def paced(self) -> bool:
+        return self.baton.size < inf or self.cooldown.pace < inf
+
+    def set_rates(self, rpm: float, tpm: float) -> None:
+        self.rate.rpm, self.rate.tpm = rpm, tpm
+        self.baton.size = 1 if min(rpm, tpm) < inf else inf
+
+    def room(self, weight: float) -> float:
+        return fitting(min(self.size, self.usable) - self.held, weight)
+
+    def charge(self, tokens: float, now: float) -> None:
+        self.rate.charge(tokens, now)
+        if self.cooldown.pace < inf:
+            self.cooldown.charge(now)
+
+    def settle(self, tokens: int, estimate: float, charged_at: float, now: float) -> None:
+        rate = self.rate
+        rate.usual = remembered(rate.usual, tokens)
+        if tokens != estimate:
+            correction = (tokens - estimate, now if tokens > estimate else charged_at)
+            rate.correct(*correction)
+            if not self.baton.usable:
+                self.corrections.append(correction)
+
+
+def remembered(estimate: float | None, tokens: int) -> float:
+    """The largest recent usage. It fades, or one outlier would slow a pool for good."""
+    return max(tokens, (estimate or 0) * 0.95)
+
+
+class Workspace(Share):
+    """An exclusive resource. It goes to lanes in order of arrival, so only the first joins a queue."""
+
+    def __init__(self, name: str, usable: float) -> None:
+        super().__init__(name, 1, usable)
+        self.lanes = 0
+        self.waiters: OrderedDict[Lane[Any], None] = OrderedDict()
+        self.since: float | None = None  # when this host began to wait for its next use
+
+
+class Party:
+    """A run or an owner: a unit of fairness. It lives as long as it has lanes."""
+
+    __slots__ = ("announced", "branches", "cap", "holders", "kind", "lanes", "name", "running", "turn", "using")
+
+    def __init__(self, kind: str, name: str, cap: int | None) -> None:
+        self.kind = kind
+        self.name = name
+        self.cap = cap or inf
+        self.lanes = self.running = self.turn = 0
+        self.announced = False  # whether its lanes have been told that it is at its cap
+        self.holders: Lanes = {}
+        self.using: dict[tuple[Pool, ...], int] = {}  # running attempts, by the pools that they hold
+        self.branches: dict[Queue, Branch] = {}
+
+
+class Lane(Generic[T]):
+    """The identical attempts of one operator of one run. Callers read `tag`, `demand`, `running` and `metered`."""
+
+    # Defaults are on the class, so that a lane that never waits is cheap to make.
+    demand = 0
+    returning = 0
+    running = 0
+    pools: tuple[Pool, ...] = ()
+    weights: tuple[float, ...] = ()
+    workspace: Workspace | None = None
+    tokens = 0
+    learned: float | None = None
+    charges: deque[tuple[float, float]]  # (tokens, at) of unsettled attempts; only with pools
+    just_charged = 0  # how many attempts of the latest grant paid rates
+    just_returned = 0  # and how many were lenders
+    queue: Queue | None = None
+    queued = 0  # its part of the queue's demand
+    key: int | None = None
+    excuse: Excuse | None = None
+
+    def __init__(self, tag: T, operator: str, parties: tuple[Party, ...], priority: int, limit: float) -> None:
+        self.tag = tag
+        self.operator = operator
+        self.parties = parties  # its owner, if any, then its run; none once dropped
+        self.priority = priority
+        self.limit = limit
+
+    @property
+    def metered(self) -> bool:
+        """Whether one of its pools limits tokens, and so needs to hear of real usage."""
+        return bool(self.pools) and any(pool.rate.tpm < inf for pool in self.pools)
+
+    @property
+    def probing(self) -> bool:
+        """Whether it runs one attempt at a time, to learn what they cost."""
+        return self.metered and not self.tokens and self.learned is None
+
+    def estimate(self) -> float:
+        """The tokens to charge for its next attempt."""
+        if self.tokens or self.learned is not None:
+            return self.tokens or self.learned or 0
+        return min((pool.rate.guess() for pool in self.pools if pool.rate.tpm < inf), default=0)
+
+    def startable(self) -> int:
+        """How many attempts its own limits would let start. Lenders are dealt with before the rest."""
+        room = self.limit - self.running
+        if self.returning:
+            room = min(room, self.returning)
+        elif self.pools and self.probing:
+            room = min(room, 1 - self.running)
+        elif self.workspace:
+            room = min(room, 1)
+        return self.demand if self.demand <= room else max(0, int(room))
+
+    def outgrown(self) -> Pool | None:
+        """A pool that has shrunk below what one attempt needs."""
+        for pool, weight in zip(self.pools, self.weights, strict=True):
+            if not fitting(pool.size, weight):
+                return pool
+        return None
+
+    def obstacle(self, now: float) -> tuple[str, Pool, float] | None:
+        """The pool that keeps its next attempt from starting: why, which, and until when (infinite if unknown)."""
+        for pool in self.pools:
+            if now < pool.cooldown.until:
+                return "cooldown", pool, pool.cooldown.until
+        for pool, weight in zip(self.pools, self.weights, strict=True):
+            if not pool.room(weight):
+                return "permit", pool, inf
+        for pool in () if self.returning else self.pools:
+            if now < pool.cooldown.due:
+                return "cooldown", pool, pool.cooldown.due
+            if not pool.baton.usable:
+                return "rate", pool, inf
+            if pool.baton.size < inf and now < (opens := pool.rate.opens_at(self.estimate())):
+                return "rate", pool, opens
+        return None
