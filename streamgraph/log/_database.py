@@ -27,6 +27,7 @@ COURTESY_SECONDS = 2.0
 # Overwriting a WAL syncs about twice as fast as growing one, so it pays to start it again early.
 CHECKPOINT_COMMITS = 200
 WAL_LIMIT_BYTES = 4 << 20
+WAL_LOOK_SECONDS = 0.005
 
 _FAULTS = (sqlite3.Error, OSError, UnicodeError)
 # The statements are fixed, so a plain error or a broken constraint means that the tables are not as they were left.
@@ -44,6 +45,7 @@ class Database:
         self._wal = f"{self.path}-wal"
         self._door = Door(self.path)
         self._commits = 0
+        self._next_wal_look = 0.0
         self._closed = False
         self._writable = os.access(self.path.parent, os.W_OK) and (
             os.access(self.path, os.W_OK) or not os.path.exists(self.path)
@@ -108,7 +110,7 @@ class Database:
         self._commits += 1
         # The commit stands whatever happens here, and the next one tries again.
         with suppress(*_FAULTS):
-            if self._commits >= CHECKPOINT_COMMITS or os.path.getsize(self._wal) > WAL_LIMIT_BYTES:
+            if self._commits >= CHECKPOINT_COMMITS or self._wal_is_large():
                 self._checkpoint()
 
     def scrub(self) -> None:
@@ -211,6 +213,13 @@ class Database:
                     raise
         with self._door.held(LOCK_TIMEOUT_SECONDS):
             _patiently(connection, "BEGIN IMMEDIATE")
+
+    def _wal_is_large(self) -> bool:
+        # Looking after every commit made small ones a sixth slower. A disk writes little between two looks.
+        if (now := time.monotonic()) < self._next_wal_look:
+            return False
+        self._next_wal_look = now + WAL_LOOK_SECONDS
+        return os.path.getsize(self._wal) > WAL_LIMIT_BYTES
 
     def _checkpoint(self) -> None:
         with closing(self._connect()) as guard:

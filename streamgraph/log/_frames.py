@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from math import inf
+from sys import maxsize
 
 from streamgraph.log._contract import Frame
 from streamgraph.log._database import Database
@@ -32,7 +32,8 @@ class Frames:
                 if isinstance(found, int):
                     return
                 key, position = key + 1, found[0] + found[1]
-                yield Frame(*found)
+                if not after or position > after + 1:
+                    yield Frame(*found)
 
     def end(self) -> tuple[int, int]:
         """Return the key and the first position of the frame that comes next."""
@@ -42,9 +43,10 @@ class Frames:
             raise self._db.damaged(f"the end of run {self._run!r} is missing")
         return key, position
 
-    def _batch(self, key: int) -> list[bytes]:
+    def _batch(self, key: int) -> list[object]:
         """Fetch the cells from `key` on. A fault only cuts the batch short, so that what precedes it is still read."""
-        cells, size = [], 0
+        cells: list[object] = []
+        size = 0
         query = "SELECT cell FROM frames WHERE key >= ? AND key < ? ORDER BY key"
         with (
             suppress(StoreError),
@@ -69,7 +71,7 @@ class Frames:
             return self._db.value(query, self._keys.start, self._keys.stop) or self._keys.start
         return self._keys.stop
 
-    def _last_position(self, key: int) -> float:
+    def _last_position(self, key: int) -> int:
         # A search that takes a bad frame for a late one ends on the right frame or on a bad one, never past either.
         found = FRAME.unseal(self._cell(key), (self._run, key))
-        return found[0] + found[1] - 1 if isinstance(found, tuple) else inf
+        return found[0] + found[1] - 1 if isinstance(found, tuple) else maxsize

@@ -1,0 +1,251 @@
+"""What every kind of store owes. To test another kind, let `address` give one."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import count
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from log.log_helpers import blobs, digest, frame, ids, start, step
+
+from streamgraph.log import Append, Frame, Letter, RunInfo, open_store
+from streamgraph.vocabulary.errors import RunNotFound, StoreError
+
+
+@pytest.fixture
+def address(tmp_path):
+    return tmp_path / "runs.db"
+
+
+@pytest.fixture
+def connect(address):
+    with ExitStack() as stack:
+        yield lambda write=True: stack.enter_context(open_store(address, write=write))
+
+
+@pytest.fixture
+def store(connect):
+    return connect()
+
+
+def test_what_was_committed_outlives_its_host(store, connect):
+    fields = {"id": "r'; --\0é", "graph": "g", "owner": "o", "labels": {"a": "b"}, "created": 1.5, "source": "x.py:g"}
+    assert store.commit([Append(fields["id"], 1, frame(1), blobs(b"big", b""), RunInfo(**fields))]) == set()
+    assert store.info(fields["id"]) == RunInfo(**fields, coordinator=store.host)
+    store.close()
+    reader = connect(write=False)
+    assert reader.runs() == [RunInfo(**fields)]
+    assert list(reader.frames(fields["id"])) == [frame(1)]
+    assert [reader.blob(digest(content)) for content in (b"big", b"")] == [b"big", b""]
+    assert reader.verify() == []
+
+
+RUN_IDS = map(str, count())
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 50, 90_000])), min_size=1), max_size=4))
+def test_reading_starts_at_the_frame_that_holds_the_next_position(store, commits):
+    run, frames = next(RUN_IDS), [frame(1)]
+    store.commit([start(run)])
+    for commit in commits:
+        for records, size in commit:
+            frames.append(frame(frames[-1].first + frames[-1].count, records, size))
+        assert not store.commit([Append(run, 1, each) for each in frames[-len(commit) :]])
+    assert list(store.frames(run)) == frames
+    holders = [index for index, each in enumerate(frames) for _ in range(each.count)]
+    for after in range(1, len(holders) + 2):
+        assert list(store.frames(run, after)) == (frames[holders[after] :] if after < len(holders) else [])
+
+
+def test_an_open_iterator_hinders_nothing(store):
+    store.commit([start("r"), *(step("r", first, size=100_000) for first in range(2, 12))])
+    frames = store.frames("r")
+    assert next(frames) == frame(1)
+    store.commit([step("r", 12)])
+    assert [each.first for each in frames] == list(range(2, 13))
+
+
+@pytest.mark.parametrize(
+    "appends",
+    [
+        [step("mine", 2, epoch=2)],
+        [step("mine", 1)],
+        [step("mine", 3)],
+        [step("mine", 2), step("mine", 4)],
+        [step("mine", 2, ended=2.0), step("mine", 3)],
+        [start("mine")],
+        [step("theirs", 2)],
+        [step("ended", 2)],
+        [step("unknown", 1)],
+        [start("new"), start("new")],
+    ],
+)
+def test_a_refused_run_is_left_as_it_was_and_the_rest_commit(store, connect, appends):
+    store.commit([start("mine"), start("ended", ended=2.0), start("good")])
+    connect().commit([start("theirs")])
+    before = store.runs()
+    assert store.commit([*appends, step("good", 2)]) == {appends[0].run}
+    assert store.runs() == before
+    assert {info.id: len(list(store.frames(info.id))) for info in before} == {
+        "mine": 1,
+        "ended": 1,
+        "theirs": 1,
+        "good": 2,
+    }
+
+
+def test_a_failed_commit_leaves_nothing_and_can_be_repeated(store):
+    store.commit([start("a")])
+    appends = [step("a", 2, status="completed", ended=2.0), start("b")]
+    with pytest.raises(StoreError, match="digest"):
+        store.commit([*appends, start("c", blobs={digest(b"x"): b"y"})])
+    assert [(info.id, info.status) for info in store.runs()] == [("a", "running")]
+    assert store.commit(appends) == set()
+
+
+def test_a_run_passes_from_host_to_host(store, connect):
+    other = connect()
+    store.commit([start("r")])
+    assert other.claim("r") is None
+    other.release("r", 1)
+    assert store.claim("r") == 2
+    assert store.commit([step("r", 2)]) == {"r"}
+    store.release("r", 1)
+    assert store.commit([step("r", 2, epoch=2, status="closing")]) == set()
+    store.release("r", 2, parked="no such agent")
+    assert store.commit([step("r", 3, epoch=2)]) == {"r"}
+    assert [(info.coordinator, info.parked, info.status) for info in other.orphans(["g"])] == [
+        (None, "no such agent", "closing")
+    ]
+    assert other.claim("r") == 3
+    assert (store.info("r").coordinator, store.info("r").parked) == (other.host, None)
+    assert other.commit([step("r", 3, epoch=3, status="completed", ended=5.0)]) == set()
+    assert (store.info("r").coordinator, store.info("r").ended) == (None, 5.0)
+    assert store.claim("r") is other.claim("r") is None
+
+
+def test_one_of_several_racing_hosts_wins(connect):
+    runs = [str(number) for number in range(20)]
+    with connect() as gone:
+        gone.commit([start(run) for run in runs])
+    barrier = threading.Barrier(4)
+
+    def race(host):
+        barrier.wait()
+        return [host.claim(run) for run in runs]
+
+    with ThreadPoolExecutor(4) as pool:
+        for epochs in zip(*pool.map(race, [connect() for _ in range(4)]), strict=True):
+            assert [epoch for epoch in epochs if epoch] == [2]
+
+
+def test_orphans_are_unfinished_runs_without_a_live_host(store, connect):
+    store.commit([start("held")])
+    with connect() as other:
+        other.commit([start("left"), start("other graph", graph="h"), start("done", ended=2.0)])
+        assert store.live_hosts() == {store.host, other.host}
+        assert store.orphans(["g", "h"]) == []
+    assert connect(write=False).live_hosts() == {store.host}
+    assert ids(store.orphans(["g"])) == ["left"]
+
+
+def test_runs_are_filtered_and_newest_first(store):
+    store.commit(
+        [
+            start("b", created=2.0, owner="x", labels={"k": "1", "l": "2"}, status="failed", ended=3.0),
+            start("a", created=1.0, owner="x", labels={"k": "1"}),
+            start("c", created=3.0, labels={"k": "2"}),
+        ]
+    )
+    assert ids(store.runs()) == ["c", "b", "a"]
+    assert ids(store.runs(limit=1)) == ["c"]
+    assert ids(store.runs(status="running", owner="x")) == ["a"]
+    assert ids(store.runs(labels={"k": "1"})) == ["b", "a"]
+    assert ids(store.runs(labels={"k": "1", "l": "2"})) == ["b"]
+    store.archive(["a"])
+    store.commit([step("a", 2, status="closing")])
+    assert [ids(store.runs(archived=which)) for which in (False, True, None)] == [["c", "b"], ["a"], ["c", "b", "a"]]
+
+
+def test_a_missing_run_suggests_a_near_one(store):
+    store.commit([start("nightly-audit"), *(start(str(number)) for number in range(50))])
+    for call in (store.info, store.claim, lambda run: list(store.frames(run)), lambda run: store.post(run, b"")):
+        with pytest.raises(RunNotFound, match=r"no run 'nightly-audti'\. Did you mean 'nightly-audit'"):
+            call("nightly-audti")
+
+
+def test_letters_reach_the_coordinator_until_consumed(store, connect):
+    sender = connect()
+    store.commit([start("r"), start("s")])
+    first, second, third = sender.post("r", b"1"), sender.post("s", b""), sender.post("r", b"3")
+    assert store.letters() == [Letter(first, "r", b"1"), Letter(second, "s", b""), Letter(third, "r", b"3")]
+    assert sender.letters() == []
+    store.commit([step("r", 2, letters=[first]), step("s", 2, epoch=9, letters=[second])])
+    assert list(map(sender.pending, (first, second, third))) == [False, True, True]
+    store.commit([step("r", 3, ended=2.0)])
+    late = sender.post("r", b"late")
+    assert late > third
+    assert not sender.pending(third) and not sender.pending(late)
+    store.close()
+    sender.claim("s")
+    assert sender.letters() == [Letter(second, "s", b"")]
+
+
+def test_changed_reports_the_commits_of_others_once(store, connect):
+    reader = connect(write=False)
+    assert not reader.changed()
+    store.commit([start("r")])
+    assert [store.changed(), reader.changed(), reader.changed()] == [False, True, False]
+
+
+def test_ledger_updates_are_atomic(store, connect):
+    def add(host):
+        for _ in range(30):
+            host.update_ledger(lambda document, live: (document or b"") + b"%d" % len(live))
+
+    assert store.ledger() is None
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(add, [store, connect(), connect()]))
+    with pytest.raises(ZeroDivisionError):
+        store.update_ledger(lambda *_: 1 / 0)
+    store.update_ledger(lambda *_: None)
+    assert store.ledger() == b"3" * 90
+
+
+def test_deletion_takes_ended_runs_and_their_own_payloads(store):
+    store.commit([start("live", blobs=blobs(b"shared"))])
+    store.commit([start("old", labels={"k": "v"}, blobs=blobs(b"shared", b"own"), ended=2.0)])
+    with pytest.raises(StoreError, match="'live' has not ended"):
+        store.delete(["old", "live"])
+    assert store.blob(digest(b"own")) == b"own"
+    store.delete(["old"])
+    assert ids(store.runs()) == ["live"]
+    assert store.blob(digest(b"shared")) == b"shared"
+    with pytest.raises(StoreError, match="missing"):
+        store.blob(digest(b"own"))
+    assert store.commit([start("old"), step("live", 2)]) == set()
+    assert store.runs(labels={"k": "v"}) == store.verify() == []
+
+
+def test_a_run_that_is_deleted_while_being_read_is_not_found(store):
+    store.commit([start("r"), *(Append("r", 1, Frame(2, 0, b"", bytes(10**6))) for _ in range(3))])
+    store.commit([step("r", 2, ended=2.0)])
+    frames = store.frames("r")
+    next(frames)
+    store.delete(["r"])
+    with pytest.raises(RunNotFound):
+        list(frames)
+
+
+def test_misuse_is_a_clear_error(store, connect):
+    with pytest.raises(StoreError, match="opened for reading"):
+        connect(write=False).commit([start("r")])
+    with pytest.raises(StoreError, match="valid Unicode"):
+        store.commit([start("\ud800")])
+    store.close()
+    for call in (store.runs, store.verify, lambda: store.commit([start("r")])):
+        with pytest.raises(StoreError, match="has been closed"):
+            call()
