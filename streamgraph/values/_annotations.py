@@ -39,10 +39,10 @@ _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", 
 _KEYWORDS = {
     "integer": _BOUNDS,
     "number": _BOUNDS,
-    "string": {"min_length": "minLength", "max_length": "maxLength", "pattern": "pattern"},
+    "string": {"min_length": "minLength", "max_length": "maxLength"},
     "array": {"min_length": "minItems", "max_length": "maxItems"},
 }
-_CONSTRAINTS = (*_BOUNDS, *_KEYWORDS["string"], "multiple_of", "tz")
+_CONSTRAINTS = (*_BOUNDS, *_KEYWORDS["string"], "pattern", "multiple_of", "tz")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Reader:
         if any(annotation is unknown for unknown in (Any, object, inspect.Parameter.empty)):
             self.suits_msgspec &= annotation is Any
             return ANYTHING
-        if isinstance(annotation, str | typing.ForwardRef):  # all that is left of a recursive alias
+        # Either is all that is left where an alias or a generic model refers to itself.
+        if isinstance(annotation, str | typing.ForwardRef) or type(annotation).__name__ == "PydanticRecursiveRef":
             self.suits_msgspec = False
             return ANYTHING
         if isinstance(annotation, TypeVar):
@@ -174,7 +175,9 @@ class Reader:
     def _define(self, kind: Any, args: tuple[Any, ...], scope: Scope, read: abc.Callable[[Scope], Shape]) -> Shape:
         """A class or alias may refer to itself, so it is read once, and its schema goes under `$defs`."""
         arguments = [self._read(arg, scope) for arg in args]
-        key = (kind, repr([argument.schema for argument in arguments]), repr(args))
+        # pydantic validates what is inside an alias, a TypedDict or a NamedTuple, but takes other instances as they are.
+        in_model = scope.in_model and (not isinstance(kind, type) or issubclass(kind, dict | tuple))
+        key = (kind, in_model, repr([argument.schema for argument in arguments]), repr(args))
         if key not in self._named:
             name = re.sub(r"\W+", "_", kind.__name__, flags=re.ASCII)
             while name in self.definitions:
@@ -183,7 +186,7 @@ class Reader:
             reference = {"$ref": f"#/$defs/{name}"}
             self._named[key] = Shape(lambda data: self._named[key].build(data), reference)
             try:
-                shape = read(Scope(self._bind(kind, arguments)))
+                shape = read(Scope(self._bind(kind, arguments), in_model))
             except Misfit:
                 del self._named[key]
                 raise
@@ -283,8 +286,9 @@ class Reader:
 
 
 def _hints(kind: type) -> dict[str, Any]:
+    nested = {name: member for name, member in vars(kind).items() if isinstance(member, type)}
     try:
-        return typing.get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+        return typing.get_type_hints(kind, localns={**nested, kind.__name__: kind}, include_extras=True)
     except NameError as error:
         raise Misfit(
             f"the annotations of {kind.__name__} do not resolve: {error}. Define it at module level."
@@ -303,7 +307,7 @@ def _constrained(shape: Shape, marks: list[Any]) -> Shape:
     schema = dict(shape.schema)
     is_encoded = "contentEncoding" in schema or "format" in schema
     keywords = {"description": "description", **({} if is_encoded else _KEYWORDS.get(str(schema.get("type")), {}))}
-    for mark in [*marks, *(inner for mark in marks for inner in getattr(mark, "metadata", ()))]:
+    for mark in [*marks, *(inner for outer in marks for inner in getattr(outer, "metadata", ()))]:
         for attribute, keyword in keywords.items():
             if isinstance(setting := getattr(mark, attribute, None), int | float | str):
                 schema[keyword] = setting

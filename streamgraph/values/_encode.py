@@ -34,7 +34,8 @@ _Lowering = Callable[[Any, list[int]], Any]
 def encode(value: object) -> bytes:
     """The stored form of a value. Raises `BadValue` with the path and type of a part that has none."""
     try:
-        data = pack(value) if type(value) in _ATOMS or is_native(value) else _pack_lowered(value)
+        is_direct = type(value) in _ATOMS or _is_small_json(value, 3) or is_native(value)
+        data = pack(value) if is_direct else _pack_lowered(value)
     except (OverflowError, UnicodeEncodeError):  # a huge integer or a lone surrogate, which the scan does not look for
         data = _pack_lowered(value)
     if len(data) > MAX_BYTES:
@@ -45,18 +46,24 @@ def encode(value: object) -> bytes:
     return data
 
 
+def _is_small_json(value: Any, depth: int) -> bool:
+    """The common case, for which a plain loop is several times faster than setting up a scan."""
+    kind = type(value)
+    if (kind is not dict and kind is not list) or len(value) > 16 or not depth:
+        return False
+    if kind is list:
+        return _ATOMS.issuperset(map(type, value))
+    for key, item in value.items():
+        if type(key) is not str or not (type(item) in _ATOMS or _is_small_json(item, depth - 1)):
+            return False
+    return True
+
+
 def is_native(value: Any) -> bool:
     """Whether msgspec's encoding of the value is ours. Looks at a whole level at a time, so the loops run in C."""
-    kind = type(value)
-    if kind is dict:
-        for key, item in value.items():
-            if type(key) is not str or type(item) not in _ATOMS:
-                break
-        else:
-            return True
-    level, room = value if kind is list else [value], _SCAN_LIMIT
+    level, room = value if type(value) is list else [value], _SCAN_LIMIT
     for _ in range(MAX_DEPTH - 1):
-        kinds = set(map(type, level))
+        kinds: set[type] = set(map(type, level))
         if kinds <= _ATOMS:
             return True
         below: list[Any] = []
@@ -104,7 +111,7 @@ def _pack_lowered(value: object) -> bytes:
 
 
 def _lower(value: Any, parents: list[int]) -> Any:
-    kind = type(value)
+    kind: type = type(value)
     if kind is str:
         return value if value.isascii() or _is_utf8(value) else wrap(str, value)
     if kind is int:
@@ -148,7 +155,7 @@ def _lowering(kind: type) -> _Lowering:
         return _through(bytes)
     for scalar in SCALARS:
         if issubclass(kind, scalar):
-            return lambda value, _: wrap(scalar, value)  # noqa: B023 (the loop ends here)
+            return lambda value, _: wrap(scalar, value)
     if issubclass(kind, Mapping):
         return _lower_mapping
     if issubclass(kind, Set):
@@ -179,7 +186,7 @@ def _struct_content(value: Struct) -> Any:
     config, items = value.__struct_config__, structs.astuple(value)
     if config.array_like:
         return items if config.tag is None else (config.tag, *items)
-    names = value.__struct_encode_fields__  # type: ignore[attr-defined]
+    names = value.__struct_encode_fields__
     fields = {name: item for name, item in zip(names, items, strict=True) if item is not UNSET}
     return fields if config.tag is None else {config.tag_field: config.tag, **fields}
 

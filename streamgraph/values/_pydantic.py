@@ -55,6 +55,7 @@ def fields_of(kind: Any) -> list[ModelField]:
         writes = any(map(_writes, marks)) or bool(_hooks_on(name, hooks.field_serializers.values()))
         choices = getattr(info.validation_alias, "choices", [info.validation_alias])
         aliases = [alias if isinstance(alias, str) else alias.path[0] for alias in choices if alias not in (None, name)]
+        reads |= any(len(getattr(alias, "path", ())) > 1 for alias in choices)  # the field lies deeper in its input
         declared = info.annotation, info.metadata, info.is_required(), info.default is None, info.description
         fields.append(ModelField(name, aliases, *declared, reads, writes))
     return fields
@@ -144,7 +145,10 @@ def adapter_of(kind: Any) -> Any:
         raise Misfit(f"a {name_of(kind)} can be read only once. Use a list.")
     try:
         adapter = _adapter(kind)
-        if adapter.core_schema["type"] not in ("callable", "is-instance", "is-subclass") and origin is not object:
+        if adapter.core_schema["type"] not in ("callable", "is-instance", "is-subclass") and origin not in (
+            object,
+            type,
+        ):
             return adapter
     except PydanticUserError:
         pass

@@ -22,6 +22,7 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+_COMPOSERS = {"patternProperties", "$ref", "allOf", "anyOf", "oneOf", "then", "else", "dependentSchemas"}
 _MAX_VISITS = 10_000  # references can multiply the ways through a small schema
 
 
@@ -97,7 +98,8 @@ def schemas_clash(given: Schema | None, wanted: Schema | None) -> str | None:
 
 
 def cases_of(schema: Any, root: Schema) -> list[Schema]:
-    cases, pending = [], [schema]
+    cases: list[Schema] = []
+    pending = [schema]
     for _ in range(_MAX_VISITS):
         if not pending:
             return cases
@@ -161,11 +163,10 @@ def _parts_at(case: Schema, step: str) -> Iterator[Any]:
         yield element
     if "object" not in types:
         return
+    is_composed = case.keys() & _COMPOSERS and CLOSED not in case
     if step in case.get("properties", ()):
         yield case["properties"][step]
-    elif case.keys() & {"patternProperties", "$ref", "anyOf", "oneOf", "then", "else", "dependentSchemas"}:
-        yield True
-    elif ("allOf" in case and CLOSED not in case) or step in case.get("required", ()):
+    elif is_composed or step in case.get("required", ()):
         yield True
     # A schema that lists fields and is silent on others is taken at its word: the likely cause is a typo.
     elif (other := case.get("additionalProperties", "properties" not in case)) is not False:
@@ -177,12 +178,12 @@ def _standalone(parts: list[Any], root: Schema) -> Schema | None:
     parts = [part for part in parts if part is not False]
     if not parts or not all(isinstance(part, dict) and part for part in parts):
         return None
-    schema = parts[0] if len(parts) == 1 else {"anyOf": parts}
+    schema: Schema = parts[0] if len(parts) == 1 else {"anyOf": parts}
     if schema is root:
         return root
     if schema.keys() == {"$ref"} and isinstance(target := resolve(schema["$ref"], root), dict):
         schema = target
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
     homes = tuple(f"#/{key}/" for key in shared)
     if all(reference.startswith(homes) for reference in _references([schema, shared])):
         return {**schema, **shared} if schema else None

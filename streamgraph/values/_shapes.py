@@ -93,7 +93,7 @@ def scalar(kind: type) -> Shape:
     def build(data: Any) -> Any:
         if type(data) is kind:
             return data
-        if kind is not msgspec.Raw:
+        if type(data) in (str, int, float, bytes) and kind is not msgspec.Raw:  # msgspec would round a Decimal
             with suppress(msgspec.ValidationError, OverflowError, UnicodeEncodeError):
                 return msgspec.convert(data, kind, builtin_types=(bytes, bytearray, memoryview))
         raise expected(name_of(kind), data)

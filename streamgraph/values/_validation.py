@@ -64,15 +64,12 @@ def _invalid(schema: Schema) -> str | None:
         return f"it has more than {_MAX_PARTS:,} parts, or contains itself"
     try:
         Draft202012Validator.check_schema(schema)
+        targets = set(map(id, [True, False, *_subschemas(schema)]))
         for part in _subschemas(schema):
             if "$dynamicRef" in part or ("$id" in part and part is not schema):
                 return "$dynamicRef and nested $id are not supported; use $ref with '#/$defs/...'"
-            if "$ref" not in part:
-                continue
-            if not isinstance(target := resolve(part["$ref"], schema), dict | bool):
+            if "$ref" in part and id(resolve(part["$ref"], schema)) not in targets:
                 return f"the $ref {brief(part['$ref'])} is not in the schema; define it there, as '#/$defs/...'"
-            if not any(target is known for known in _subschemas(schema)) and not isinstance(target, bool):
-                return f"the $ref {brief(part['$ref'])} points outside $defs and the other places that hold schemas"
     except SchemaError as error:
         return str(Misfit(error.message[:300], *error.absolute_path))
     except RecursionError:
@@ -125,9 +122,9 @@ def _contradictions(schema: Schema, root: Schema, verdicts: dict[int, str | None
                     yield f"the property {name!r} is both required and forbidden"
                 elif reason := why(part):
                     yield f"in the required property {name!r}, {reason}"
-        if kind == "array" and schema.get("minItems", 0) > len(schema.get("prefixItems", ())):  # noqa: SIM102
-            if reason := why(schema.get("items", True)):
-                yield f"in the required items, {reason}"
+        needs_items = kind == "array" and schema.get("minItems", 0) > len(schema.get("prefixItems", ()))
+        if needs_items and (reason := why(schema.get("items", True))):
+            yield f"in the required items, {reason}"
 
     if (options := options_of(schema)) is not None:
         checker = _checker(root).evolve(schema=schema)
