@@ -175,7 +175,7 @@ class Reader:
     def _define(self, kind: Any, args: tuple[Any, ...], scope: Scope, read: abc.Callable[[Scope], Shape]) -> Shape:
         """A class or alias may refer to itself, so it is read once, and its schema goes under `$defs`."""
         arguments = [self._read(arg, scope) for arg in args]
-        # pydantic validates what is inside an alias, a TypedDict or a NamedTuple, but takes other instances as they are.
+        # pydantic validates what is inside an alias, a TypedDict or a NamedTuple, but trusts other instances.
         in_model = scope.in_model and (not isinstance(kind, type) or issubclass(kind, dict | tuple))
         key = (kind, in_model, repr([argument.schema for argument in arguments]), repr(args))
         if key not in self._named:

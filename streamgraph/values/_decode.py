@@ -67,7 +67,7 @@ def decoder(annotation: Any) -> Callable[[Ref, Fetch], Any]:
         return by_shape(data, fetch)
 
     if reader.suits_msgspec:
-        with suppress(TypeError, NameError):
+        with suppress(TypeError, NameError, RecursionError):  # it refuses many unions, and recursive aliases
             decode = msgpack.Decoder(annotation, ext_hook=unwrap).decode
             return by_msgspec
     return by_shape

@@ -61,14 +61,15 @@ def _is_small_json(value: Any, depth: int) -> bool:
 
 def is_native(value: Any) -> bool:
     """Whether msgspec's encoding of the value is ours. Looks at a whole level at a time, so the loops run in C."""
-    level, room = value if type(value) is list else [value], _SCAN_LIMIT
+    level: list[Any] = value if type(value) is list else [value]
+    room = _SCAN_LIMIT
     for _ in range(MAX_DEPTH - 1):
         kinds: set[type] = set(map(type, level))
         if kinds <= _ATOMS:
             return True
         below: list[Any] = []
         for kind in kinds - _ATOMS:
-            members = level if len(kinds) == 1 else [part for part in level if type(part) is kind]
+            members: list[Any] = level if len(kinds) == 1 else [part for part in level if type(part) is kind]
             parts_of = _native_parts(kind)
             if parts_of is None or (kind is dict and not _ATOMS.issuperset(map(type, chain.from_iterable(members)))):
                 return False
