@@ -24,7 +24,7 @@ from streamgraph.vocabulary.errors import StoreDamaged, StoreError
 LOCK_TIMEOUT_SECONDS = 10.0
 # For tidying, which whoever is in the way will do later.
 COURTESY_SECONDS = 2.0
-# Overwriting a WAL syncs about twice as fast as growing one, so it pays to start it again early.
+# Overwriting a WAL syncs faster than growing one, so it pays to start it again early.
 CHECKPOINT_COMMITS = 200
 WAL_LIMIT_BYTES = 4 << 20
 WAL_LOOK_SECONDS = 0.005
@@ -126,6 +126,7 @@ class Database:
                     self._checkpoint()
                     with self.writing():  # The first write after a full checkpoint cuts the WAL down to itself.
                         self.sql.execute(f"PRAGMA user_version = {VERSION}")
+                    time.sleep(POLL_SECONDS)
             finally:
                 self.sql.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
 

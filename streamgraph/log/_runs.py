@@ -28,7 +28,7 @@ class Runs:
     def find(self, run: str) -> Row:
         for number, cell in self._db.rows("SELECT number, cell FROM runs WHERE id = ?", run):
             info = RUN.unseal(cell)
-            if info is None or info.id != run:
+            if info is None or info.id != run or not isinstance(number, int):
                 raise self._db.damaged(f"the description of run {run!r} does not match its checksum")
             return Row(number, info)
         nearby = self._db.rows(
@@ -89,10 +89,27 @@ class Runs:
             if (info := RUN.unseal(cell))
         ]
 
+    def is_searchable(self, run: str) -> bool:
+        """Tell whether the columns and labels that searches use, which have no checksum, agree with the run's cell."""
+        number, info = self.find(run)
+        return bool(
+            self._db.rows(
+                "SELECT 1 FROM runs WHERE number = ?"
+                " AND (graph, owner, created, status, holder, archived) IS (?, ?, ?, ?, ?, ?)",
+                *(number, info.graph, info.owner, info.created, info.status, _holder(info), info.archived),
+            )
+        ) and all(
+            self._db.rows("SELECT 1 FROM labels WHERE name = ? AND value = ? AND run = ?", *label, number)
+            for label in info.labels.items()
+        )
+
 
 def _mutable_columns(info: RunInfo) -> tuple[object, ...]:
-    holder = (info.coordinator or _NOBODY) if info.ended is None else None
-    return info.status, holder, info.archived, RUN.seal(info)
+    return info.status, _holder(info), info.archived, RUN.seal(info)
+
+
+def _holder(info: RunInfo) -> str | None:
+    return (info.coordinator or _NOBODY) if info.ended is None else None
 
 
 def _text(column: bytes | None) -> str:

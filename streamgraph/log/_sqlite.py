@@ -166,6 +166,8 @@ class SqliteStore(Store):
                 for info in self.runs(archived=None):
                     with noting():
                         deque(self.frames(info.id), maxlen=0)
+                        if not self._runs.is_searchable(info.id):
+                            note(f"searches may miss run {info.id!r}")
             with noting():
                 for (digest,) in self._db.rows("SELECT ifnull(CAST(digest AS BLOB), x'') FROM blobs"):
                     with noting():

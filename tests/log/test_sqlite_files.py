@@ -152,6 +152,16 @@ def test_verify_names_each_damaged_part(path):
         assert store.blob(digest(PAYLOAD)) == PAYLOAD
 
 
+@pytest.mark.parametrize("script", ["UPDATE runs SET archived = 1 WHERE id = 'c'", "DELETE FROM labels"])
+def test_verify_finds_a_run_that_searches_would_miss(path, script):
+    with open_store(path, write=True) as store:
+        store.commit([start("c", labels={"k": "v"})])
+    tamper(path, script)
+    with open_store(path) as store:
+        [problem] = store.verify()
+    assert "searches may miss run 'c'" in problem
+
+
 def test_a_truncated_store_keeps_what_is_left_readable(path):
     os.truncate(path, path.stat().st_size - 5000)
     with pytest.raises(StoreDamaged):
@@ -175,7 +185,7 @@ def test_a_flipped_bit_or_a_cut_is_never_misread(path):
         answers = [ask(store) for ask in questions]
     original, rng, noticed = path.read_bytes(), random.Random(0), 0
     used = [offset for offset, byte in enumerate(original) if byte not in b"\0." or offset % 2048 < 12]
-    for trial in range(int(os.environ.get("STREAMGRAPH_FLIPS", 400))):
+    for trial in range(int(os.environ.get("STREAMGRAPH_FLIPS", 700))):
         damaged = bytearray(original)
         damaged[rng.choice(used)] ^= 1 << rng.randrange(8)
         path.write_bytes(damaged if trial % 20 else original[: rng.randrange(len(original))])
