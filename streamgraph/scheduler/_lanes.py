@@ -68,10 +68,9 @@ class Pool(Share):
         rate = self.rate
         rate.usual = remembered(rate.usual, tokens)
         if tokens != estimate:
-            correction = (tokens - estimate, now if tokens > estimate else charged_at)
-            rate.correct(*correction)
+            rate.correct(tokens - estimate, charged_at, now)
             if not self.baton.usable:
-                self.corrections.append(correction)
+                self.corrections.append((tokens - estimate, now if tokens > estimate else charged_at))
 
 
 def remembered(estimate: float | None, tokens: int) -> float:

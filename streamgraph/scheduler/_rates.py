@@ -23,6 +23,7 @@ class Meter(msgspec.Struct):
 
     request_due: float = 0.0
     tokens_due: float = 0.0
+    credit: float = 0.0  # seconds waited for tokens that went unused, to take off the next wait
     tokens: dict[int, float] = {}  # by the second, rounded up, in which they were charged
 
 
@@ -59,27 +60,40 @@ class Rate:
             meter.request_due = _slot(meter.request_due, now) + PACED_MINUTE / self.rpm
         if self.tpm < inf:
             self.largest = max(self.largest, tokens)
-            self.correct(tokens, now)
+            self._add(tokens, now)
 
     def refund(self, tokens: float, charged_at: float) -> None:
         """Undo the latest charge."""
         self.meter.request_due -= PACED_MINUTE / self.rpm
-        self.correct(-tokens, charged_at)
+        self.correct(-tokens, charged_at, charged_at)
 
-    def correct(self, tokens: float, at: float) -> None:
-        """Add tokens that were used at a time, or take back (if negative) some that were charged then."""
-        meter, second = self.meter, ceil(at)
+    def correct(self, tokens: float, charged_at: float, now: float) -> None:
+        """Add tokens that an attempt used beyond its charge, or take back (if negative) those that it did not use."""
+        meter, second = self.meter, ceil(charged_at)
         if tokens > 0:
-            if second not in meter.tokens:
-                meter.tokens = {old: used for old, used in meter.tokens.items() if old + 60 > at}
-            meter.tokens[second] = meter.tokens.get(second, 0) + tokens
-            # A provider forgets after a minute, however much was used.
-            paid = _slot(meter.tokens_due, at) + tokens * PACED_MINUTE / self.tpm
-            meter.tokens_due = max(meter.tokens_due, min(paid, at + PACED_MINUTE))
+            self._add(tokens, now)
         elif second in meter.tokens:
             before = meter.tokens[second]
             meter.tokens[second] = after = max(0, before + tokens)
-            meter.tokens_due -= (min(before, self.tpm) - min(after, self.tpm)) * PACED_MINUTE / self.tpm
+            seconds = self._seconds(before) - self._seconds(after)
+            shortened = min(seconds, max(0, meter.tokens_due - now))
+            meter.tokens_due -= shortened
+            meter.credit = min(meter.credit + seconds - shortened, self._seconds(self.largest))
+
+    def _seconds(self, tokens: float) -> float:
+        return min(tokens / self.tpm, 1) * PACED_MINUTE  # a provider forgets after a minute, however much was used
+
+    def _add(self, tokens: float, now: float) -> None:
+        meter, second = self.meter, ceil(now)
+        if second not in meter.tokens:
+            meter.tokens = {old: used for old, used in meter.tokens.items() if old + 60 > now}
+        meter.tokens[second] = meter.tokens.get(second, 0) + tokens
+        if now - meter.tokens_due > LATENESS:  # it was idle, and idleness earns no burst
+            meter.tokens_due, meter.credit = now, 0
+        seconds = self._seconds(tokens)
+        discount = min(meter.credit, seconds)
+        meter.credit -= discount
+        meter.tokens_due = min(meter.tokens_due + seconds - discount, now + PACED_MINUTE)
 
 
 class Cooldown:
@@ -111,7 +125,7 @@ class Cooldown:
             self.pace = inf
             return
         if now - self.due < 1 / self.pace + LATENESS:  # a pace that is not being used proves nothing
-            self.pace += 2 if self.pace < self._safe_pace else 0.1
+            self.pace = max(min(self.pace + 2, self._safe_pace), self.pace + 0.05)
         self.due = _slot(self.due, now) + 1 / self.pace
 
     def refund(self) -> None:

@@ -151,8 +151,10 @@ class Sharing:
         stock, host = self._stock, self._host
         wishes = self._wishes(now)
         for resource, stakes in list(ledger.stakes.items()):
-            if resource not in wishes and stakes.pop(host, None) and not stakes:
-                del ledger.stakes[resource]
+            if resource not in wishes and host in stakes:
+                del stakes[host]
+                if not stakes:
+                    del ledger.stakes[resource]
         if STORE not in wishes:
             stock.store.usable = inf
         for name, workspace in stock.workspaces.items():
@@ -188,13 +190,15 @@ class Sharing:
         received = []
         if has_baton:
             received, account.corrections = account.corrections, []
-        self._on_commit.append(partial(self._correct, pool, len(pool.corrections), received, has_baton > had_baton))
+        self._on_commit.append(
+            partial(self._correct, pool, len(pool.corrections), received, has_baton > had_baton, now)
+        )
 
     @staticmethod
-    def _correct(pool: Pool, sent: int, received: list[tuple[float, float]], gained: bool) -> None:
+    def _correct(pool: Pool, sent: int, received: list[tuple[float, float]], gained: bool, now: float) -> None:
         del pool.corrections[: None if gained else sent]  # later ones went straight into the meter that it gained
         for correction in received:
-            pool.rate.correct(*correction)
+            pool.rate.correct(*correction, now)
 
     def _wishes(self, now: float) -> dict[Resource, tuple[Share, Stake]]:
         """What this host would like of each shared resource."""

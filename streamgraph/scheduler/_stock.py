@@ -78,7 +78,8 @@ class Stock:
         store, pools = self.store, lane.pools
         store.held += count
         if not (running and was_running):
-            for account in (store, *lane.parties, *pools):
+            accounts: tuple[Share | Party, ...] = (store, *lane.parties, *pools)
+            for account in accounts:
                 if running:
                     account.holders[lane] = None
                 else:
@@ -129,8 +130,10 @@ class Stock:
             assert isclose(pool.held, sum(held.values()), abs_tol=1e-6), pool.name
         members: dict[Party | Workspace, list[Lane[Any]]] = {}
         for lane in lanes:
-            for account in (*lane.parties, lane.workspace) if lane.workspace else lane.parties:
-                members.setdefault(account, []).append(lane)
+            for party in lane.parties:
+                members.setdefault(party, []).append(lane)
+            if lane.workspace:
+                members.setdefault(lane.workspace, []).append(lane)
         assert members.keys() == {*self.runs.values(), *self.owners.values(), *self.workspaces.values()}
         for account, its in members.items():
             assert account.lanes == len(its)

@@ -85,17 +85,17 @@ def _of_queue(queue: Queue, full: Cause | None, now: float) -> Cause | None:
     if obstacle := queue.head().obstacle(now):
         reason, pool, until = obstacle
         return shortage(pool) if reason == "permit" else Cause(reason, pool.name, {}, until == inf, until)
-    return full or (queue.behind and shortage(queue.behind))
+    return full or (shortage(queue.behind) if queue.behind else None)
 
 
 def _of_lane(lane: Lane[Any]) -> Cause | None:
     if lane.queue:
         capped = next((party for party in lane.parties if party.running >= party.cap), None)
-        return capped and Cause("permit", capped.kind, capped.holders)
+        return Cause("permit", capped.kind, capped.holders) if capped else None
     if pool := lane.outgrown():
         return shortage(pool)
     if lane.running >= lane.limit:
         return Cause("permit", "operator", {lane: None})
     if lane.running and lane.probing:
         return Cause("rate", next(pool.name for pool in lane.pools if pool.rate.tpm < inf), {lane: None})
-    return lane.workspace and shortage(lane.workspace)
+    return shortage(lane.workspace) if lane.workspace else None

@@ -1,0 +1,160 @@
+import pytest
+from scheduler.simulation import World, busiest, most_requests
+
+from streamgraph.vocabulary.errors import StoreDamaged
+
+API = {"api": 1}
+
+
+def at_most(limit):
+    def check(world, _):
+        assert sum(job.running * job.needs.get("api", 1) for job in world.jobs()) <= limit
+
+    return check
+
+
+def test_a_lone_host_writes_once():
+    world = World(shared=True)
+    host = world.host({"api": {"concurrency": 4, "rpm": 6000}, "per_store": 8})
+    host.submit(100, needs=API), host.submit(10, exclusive="repo")
+    world.run()
+    assert world.writes == 1
+
+
+def test_hosts_with_nothing_shared_or_nothing_to_do_are_never_due():
+    world = World(shared=True)
+    plain, *others = world.host({}), world.host({"api": 2}), world.host({"api": 2})
+    plain.submit(1000)
+    for host in others:
+        host.submit(3, needs=API)
+    world.run(10)
+    writes = world.writes
+    world.run(10)
+    assert world.writes == writes
+    assert not any(host.sharing.due(world.now) for host in world.hosts.values())
+
+
+@pytest.mark.parametrize(
+    ("limits", "options", "size"),
+    [({"api": 2}, {"needs": API}, 2), ({"per_store": 2}, {}, 2), ({}, {"exclusive": "repo"}, 1)],
+)
+def test_four_hosts_take_turns_and_outlive_a_holder(limits, options, size):
+    world = World(shared=True, check=at_most(size))
+    jobs = [world.host(limits).submit(100, seconds=0.33, **options) for _ in range(4)]
+    world.run(20)
+    assert min(job.done for job in jobs) >= 0.7 * size * 20 / 0.33 / 4
+    next(job for job in jobs if job.running).host.kill()
+    world.run()
+    assert [job.done for job in world.jobs()] == [100] * 3
+
+
+def test_a_dead_hosts_permits_return_at_once():
+    world = World(shared=True)
+    doomed = world.host({"api": 2}).submit(2, needs=API, seconds=1000)
+    world.run(1)
+    heir = world.host({"api": 2}).submit(2, needs=API, seconds=1000)
+    world.run(1)
+    assert heir.host.waits[-1][1].holders == ("another host",)
+    doomed.host.kill()
+    world.run(0.06)
+    assert heir.running == 2
+
+
+def test_shares_follow_need():
+    world = World(shared=True, check=at_most(12))
+    jobs = [world.host({"api": 12}).submit(1000, needs=API, limit=limit) for limit in (None, None, 2)]
+    world.run(10.5)
+    assert [job.running for job in jobs] == [5, 5, 2]
+
+
+def test_a_wide_request_collects_its_share():
+    world = World(shared=True, check=at_most(4))
+    for seconds in (0.7, 1.1, 1.3):
+        world.host({"api": 4}).submit(1000, needs=API, seconds=seconds)
+    world.run(3)
+    wide = world.host({"api": 4}).submit(1, needs={"api": 4})
+    world.run(8)
+    assert wide.done == 1
+
+
+def test_long_holders_elsewhere_do_not_stop_the_rest_from_going_round():
+    world = World(shared=True, check=at_most(4))
+    world.host({"api": 4}).submit(3, needs=API, seconds=1000)
+    world.run(1)
+    jobs = [world.host({"api": 4}).submit(100, needs=API) for _ in range(2)]
+    world.run(30)
+    assert min(job.done for job in jobs) >= 10
+
+
+def test_the_smallest_declared_size_holds_while_its_host_lives():
+    world = World(shared=True)
+    large, small = world.host({"api": 8}), world.host({"api": 3})
+    world.run(1)
+    job = large.submit(100, needs=API)
+    world.run(2.5)
+    assert job.running == 3
+    small.leave()
+    world.run(1)
+    assert job.running == 8
+
+
+@pytest.mark.parametrize("rpm", [6, 600])
+def test_hosts_do_not_multiply_a_rate(rpm):
+    world = World(shared=True)
+    limits = [{"api": {"rpm": rpm}}, {"api": {"rpm": 10 * rpm}}, {"api": 50}]
+    jobs = [world.host(each).submit(10_000, needs=API) for each in limits]
+    world.run(120)
+    assert 0.9 * rpm <= most_requests(world.times(), 60) <= rpm
+    assert most_requests(world.times(), 1) <= max(1, rpm / 60)
+    assert min(job.done for job in jobs) >= rpm / 2
+
+
+def test_usage_settled_after_a_handover_still_counts():
+    world = World(shared=True)
+    for _ in range(2):
+        world.host({"api": {"tpm": 60_000}}).submit(1000, needs=API, seconds=1.5, tokens=100, used=200)
+    world.run(130)
+    assert 50_000 <= busiest([(at, job.used) for at, job in world.starts], 60) <= 60_000
+
+
+@pytest.mark.parametrize("exit_by", ["kill", "leave"])
+@pytest.mark.parametrize(("rates", "allowed"), [({"rpm": 3}, 3), ({"tpm": 1000}, 2)])
+def test_a_restart_does_not_reset_a_rate(exit_by, rates, allowed):
+    world = World(shared=True)
+    for life in range(20):
+        host = world.host({"api": rates}, f"life{life % 2}")
+        host.submit(100, needs=API, tokens=400)
+        world.run(3 if life % 3 else 70)
+        getattr(host, exit_by)()
+    assert len(world.starts) >= 7
+    assert most_requests(world.times(), 60) <= allowed
+
+
+def test_a_cooldown_reaches_every_host_and_survives_them():
+    world = World(shared=True)
+    first, second = world.host({"api": 4}), world.host({"api": 4})
+    first.scheduler.cool(first.submit(0, needs=API).lane, world.now + 30)
+    world.run(0.1)
+    second.submit(30, needs=API)
+    world.run(5)
+    first.kill(), second.kill()
+    job = world.host({"api": 4}, "restarted").submit(30, needs=API)
+    world.run()
+    assert world.times()[0] == 30
+    assert job.done == 30
+
+
+def test_a_gain_waits_for_its_commit():
+    world = World(shared=True, write_fails=[True])
+    host = world.host({"api": 1})
+    host.submit(1, needs=API), host.submit(1, exclusive="repo")
+    world.run(1)
+    assert world.starts == []
+    assert host.sharing.due(world.now)
+
+
+def test_a_damaged_ledger_is_named():
+    world = World(shared=True)
+    world.document = b"\xc1"
+    with pytest.raises(StoreDamaged, match="ledger"):
+        world.host({})
