@@ -1,0 +1,253 @@
+"""From records to a snapshot, as a fold that can be fed a few records at a time.
+
+Applying a record only counts it or keeps it; values are decoded when a snapshot is asked for. Memory grows with the
+plan, the work in flight and the controls, and never with the number of finished items.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from streamgraph.log import RunInfo
+from streamgraph.projections._operator import OperatorFold
+from streamgraph.projections._plan import PlanFold
+from streamgraph.projections._records import controls_of
+from streamgraph.projections._snapshot import (
+    ControlSummary,
+    Gate,
+    HeldBudget,
+    OperatorSnapshot,
+    PartialReport,
+    Snapshot,
+    SupervisorSnapshot,
+    Totals,
+    UnknownOutcome,
+    Wait,
+)
+from streamgraph.values import Fetch, plain
+from streamgraph.vocabulary.outcomes import MECHANISM, Receipt, Usage
+from streamgraph.vocabulary.records import Record, RecordType
+
+LATEST_CONTROLS = 10
+
+Data = dict[str, Any]
+
+# A round trip is many times faster than `deepcopy`.
+_pack = msgspec.msgpack.Encoder().encode
+_unpack_operators = msgspec.msgpack.Decoder(dict[str, OperatorSnapshot]).decode
+
+
+class RunProjection:
+    """Feed it a run's records in order, each once."""
+
+    def __init__(self, run_id: str, fetch: Fetch) -> None:
+        self.run_id = run_id
+        self.position = 0
+        self._fetch = fetch
+        self._plan = PlanFold(fetch)
+        self._operators: defaultdict[str | None, OperatorFold] = defaultdict(OperatorFold)
+        self._graph = ""
+        self._budget: Data = {}
+        self._started: float | None = None
+        self._updated: float | None = None
+        self._suspended = False
+        self._closing: Record | None = None  # The RunClosing, and then the RunEnded.
+        self._gates: dict[str, Record] = {}
+        self._unknown: dict[tuple[str | None, str | None], Record] = {}
+        self._held: dict[tuple[str, str], HeldBudget] = {}
+        self._report: Record | None = None
+        self._supervisor = SupervisorSnapshot()
+        self._controls: deque[Record] = deque(maxlen=LATEST_CONTROLS)
+        self._receipts: dict[str, Receipt] = {}
+
+    def apply(self, records: Iterable[Record]) -> None:
+        operators, operator_handlers = self._operators, OperatorFold.HANDLERS
+        record = None
+        try:
+            for record in records:
+                if on_operator := operator_handlers.get(record.type):
+                    on_operator(operators[record.operator], record)
+                elif on_run := self._HANDLERS.get(record.type):
+                    on_run(self, record, record.data or {})
+        finally:  # Reading may break off at damage, and what came before it still counts.
+            if record is not None:
+                self.position, self._updated = record.position, record.time
+
+    def receipt(self, key: str) -> Receipt | None:
+        """The answer to the control with this key, if there has been one."""
+        return self._receipts.get(key)
+
+    def plan(self) -> dict[str, Any]:
+        """The plan as revised so far, as plain data."""
+        return self._plan.as_data()
+
+    def snapshot(self, info: RunInfo | None = None) -> Snapshot:
+        """An independent copy of the state. Without `info`, only the records can tell whether the run is suspended."""
+        end = self._closing if self._closing and self._closing.type == "RunEnded" else None
+        suspended = end is None and (self._suspended if info is None else not (info.coordinator or info.ended))
+        supervisor = self._supervisor_snapshot()
+        spent = (each.usage for each in self._operators.values() if each.attempts)
+        usage = end.usage if end and end.usage else sum(spent, self._supervisor.usage)
+        return Snapshot(
+            id=self.run_id,
+            graph=self._graph,
+            status=(end and end.status) or ("closing" if self._closing else "running"),
+            suspended=suspended,
+            parked=info.parked if info and suspended else None,
+            position=self.position,
+            revision=self._plan.revision,
+            started=self._started,
+            updated=self._updated,
+            ended=end.time if end else None,
+            error=self._closing.error if self._closing else None,
+            output=self._value(end) if end else None,
+            usage=usage,
+            budget={**self._plan.settings.get("budget", {}), **self._budget} or None,
+            totals=self._totals(usage),
+            operators=self._operator_snapshots(),
+            gates=[self._gate(record) for record in self._gates.values()],
+            unknown_outcomes=[
+                UnknownOutcome(*work, tuple((record.data or {}).get("effects", ())), record.error, record.position)
+                for work, record in self._unknown.items()
+            ],
+            held_budgets=list(self._held.values()),
+            partial_report=self._partial_report(self._report) if self._report else None,
+            supervisor=supervisor,
+            controls=[self._control(record) for record in self._controls],
+        )
+
+    def _operator_snapshots(self) -> dict[str, OperatorSnapshot]:
+        questions = {
+            record.operator: Wait(reason, record.time)
+            for reason, records in (("gate", self._gates.values()), ("outcome_unknown", self._unknown.values()))
+            for record in reversed(records)
+        }
+        specs = self._plan.operators.items()
+        shared = {name: self._operators[name].snapshot(spec, questions.get(name)) for name, spec in specs}
+        return _unpack_operators(_pack(shared))
+
+    def _supervisor_snapshot(self) -> SupervisorSnapshot | None:
+        supervision = self._plan.settings.get("supervisor")
+        return (
+            None if supervision is None else msgspec.structs.replace(self._supervisor, agent=supervision.get("agent"))
+        )
+
+    def _totals(self, usage: Usage) -> Totals:
+        return Totals(
+            operators=len(self._plan.operators),
+            tool_calls=usage.tool_calls,
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            tokens=usage.tokens,
+            usd=usage.usd,
+            attempts=sum(each.attempts for each in self._operators.values()),
+            failures=sum(each.failures for each in self._operators.values()),
+        )
+
+    def _value(self, record: Record) -> Any:
+        return None if record.value is None else plain(record.value, self._fetch)
+
+    def _gate(self, record: Record) -> Gate:
+        data = record.data or {}
+        return Gate(
+            id=data["gate"],
+            operator=record.operator,
+            key=record.key,
+            topic=data["topic"],
+            subject=self._value(record),
+            prompt=data.get("prompt"),
+            approvers=tuple(data.get("approvers", ())),
+            deadline=data.get("deadline"),
+            opened=record.time,
+        )
+
+    def _partial_report(self, record: Record) -> PartialReport:
+        *_, report = (each for each in controls_of(record, self._fetch) if each["type"] == "report_partial_result")
+        return PartialReport(report["value"], record.actor or MECHANISM, record.position, record.time)
+
+    def _control(self, record: Record) -> ControlSummary:
+        receipt = _receipt(record)
+        actor, controls = record.actor or MECHANISM, controls_of(record, self._fetch)
+        return ControlSummary(record.position, record.time, actor, controls, receipt.applied, receipt.reason)
+
+    def _on_start(self, record: Record, data: Data) -> None:
+        self._started, self._graph, self._budget = record.time, data["graph"], dict(data.get("budget") or {})
+
+    def _on_plan(self, record: Record, data: Data) -> None:
+        self._plan.apply(record)
+
+    def _on_handover(self, record: Record, data: Data) -> None:
+        self._suspended = record.type == "RunSuspended"
+
+    def _on_closing(self, record: Record, data: Data) -> None:
+        self._closing = record
+        self._held.clear()
+
+    def _on_gate_opened(self, record: Record, data: Data) -> None:
+        self._gates[data["gate"]] = record
+
+    def _on_gate_closed(self, record: Record, data: Data) -> None:
+        self._gates.pop(data["gate"], None)
+
+    def _on_unknown(self, record: Record, data: Data) -> None:
+        self._unknown[record.operator, record.key] = record
+
+    def _on_resolved(self, record: Record, data: Data) -> None:
+        self._unknown.pop((record.operator, record.key), None)
+
+    def _on_exhausted(self, record: Record, data: Data) -> None:
+        if data.get("held"):
+            self._held[data["scope"], data["unit"]] = msgspec.convert(data, HeldBudget)
+
+    def _on_control(self, record: Record, data: Data) -> None:
+        receipt = self._receipts[data["key"]] = _receipt(record)
+        self._controls.append(record)
+        for control in data["controls"] if receipt.applied else ():
+            if control["type"] == "report_partial_result":
+                self._report = record
+            elif control["type"] == "set_budget":
+                self._set_budget(control)
+
+    def _set_budget(self, control: Data) -> None:
+        scope = next((f"{field} {control[field]}" for field in ("operator", "group") if field in control), "run")
+        if scope == "run":
+            self._budget.update(control["budget"])
+        for unit in control["budget"]:
+            self._held.pop((scope, unit), None)
+
+    def _on_wake(self, record: Record, data: Data) -> None:
+        self._supervisor.status, self._supervisor.turns = "awake", data["turn"]
+
+    def _on_turn_end(self, record: Record, data: Data) -> None:
+        self._supervisor.status, self._supervisor.error = "idle", record.error
+        self._supervisor.usage += record.usage or Usage()
+
+    def _on_retirement(self, record: Record, data: Data) -> None:
+        self._supervisor.status, self._supervisor.reason = "retired", data["reason"]
+
+    _HANDLERS: dict[RecordType, Callable[["RunProjection", Record, Data], None]] = {
+        "RunStarted": _on_start,
+        "PlanAdmitted": _on_plan,
+        "PlanRevised": _on_plan,
+        "RunSuspended": _on_handover,
+        "RunResumed": _on_handover,
+        "RunClosing": _on_closing,
+        "RunEnded": _on_closing,
+        "GateOpened": _on_gate_opened,
+        "GateAnswered": _on_gate_closed,
+        "GateWithdrawn": _on_gate_closed,
+        "OutcomeUnknown": _on_unknown,
+        "OutcomeResolved": _on_resolved,
+        "BudgetExhausted": _on_exhausted,
+        "ControlApplied": _on_control,
+        "ControlRefused": _on_control,
+        "SupervisorWoken": _on_wake,
+        "TurnEnded": _on_turn_end,
+        "SupervisorRetired": _on_retirement,
+    }
+
+
+def _receipt(record: Record) -> Receipt:
+    return Receipt(record.type == "ControlApplied", (record.data or {}).get("refusal", ""), record.position)

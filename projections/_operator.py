@@ -1,0 +1,175 @@
+"""One operator's share of the fold. It keeps counts and running attempts, and nothing for each finished item.
+
+An attempt runs from its `OperatorStarted` until a record that ends it names that position as its first cause. The end
+of its item or operator is not enough: cancelled work is `stopping` until it has really stopped.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from streamgraph.projections._results import ITEM_STATUS, TERMINAL_STATUS
+from streamgraph.projections._snapshot import Attempt, OperatorSnapshot, Wait
+from streamgraph.vocabulary.outcomes import Failure, Usage
+from streamgraph.vocabulary.records import Record, RecordType
+
+_NO_USAGE = Usage()
+
+
+class OperatorFold:
+    def __init__(self) -> None:
+        self.generation = 0
+        self.attempts = 0
+        self.messages = 0
+        self.usage = _NO_USAGE
+        self.running: dict[int, Attempt] = {}
+        self._wanted: dict[str | None, Attempt] = {}  # By key: the running attempts that are not stopping.
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.status: str | None = None  # How it ended.
+        self.items: dict[str, int] = {}
+        self.expected: int | None = None
+        self.progress: dict[str, Any] | None = None
+        self.wait: Wait | None = None
+        self.error: Failure | None = None
+        self.started: float | None = None
+        self.ended: float | None = None
+
+    @property
+    def failures(self) -> int:
+        return self.items.get("failed") or int(self.status == "failed")
+
+    def snapshot(self, spec: dict[str, Any], question: Wait | None) -> OperatorSnapshot:
+        """`question` is its wait for a user, if it has one. The result shares its dicts with this fold."""
+        wait = None if self.status else self.wait or question
+        return OperatorSnapshot(
+            name=spec["name"],
+            kind=spec["kind"],
+            agent=spec.get("agent"),
+            group=spec.get("group"),
+            inputs=spec.get("inputs", []),
+            generation=self.generation,
+            status=self.status or self._live_status(wait),
+            items=self.items,
+            expected=self.expected,
+            running=list(self.running.values()),
+            progress=self.progress,
+            wait=wait,
+            attempts=self.attempts,
+            messages=self.messages,
+            usage=self.usage,
+            error=self.error,
+            started=self.started,
+            ended=self.ended,
+        )
+
+    def _live_status(self, wait: Wait | None) -> str:
+        if any(attempt.status == "running" for attempt in self.running.values()):
+            return "running"
+        if wait and wait.reason == "paused":
+            return "paused"
+        return "waiting" if wait or self.items or self.started is not None else "pending"
+
+    def _on_start(self, record: Record) -> None:
+        attempt = Attempt(record.position, record.key, record.attempt, record.time, record.time)
+        self.running[record.position] = self._wanted[record.key] = attempt
+        self.attempts += 1
+        self.wait = None
+        if self.started is None:
+            self.started = record.time
+
+    def _on_activity(self, record: Record) -> Attempt | None:
+        if attempt := self.running.get(record.causes[0]) if record.causes else None:
+            attempt.last_activity = record.time
+        return attempt
+
+    def _on_message(self, record: Record) -> None:
+        self._on_activity(record)
+        self.messages += 1
+
+    def _on_progress(self, record: Record) -> None:
+        self.progress = record.data
+        if attempt := self._on_activity(record):
+            attempt.progress = record.data
+
+    def _on_usage(self, record: Record) -> None:
+        self._on_activity(record)
+        self.usage += record.usage or _NO_USAGE
+
+    def _on_attempt_wait(self, record: Record) -> None:
+        if (attempt := self._on_activity(record)) and attempt.status != "stopping":
+            attempt.status = "waiting" if record.type == "AttemptWaiting" else "running"
+
+    def _on_attempt_end(self, record: Record) -> None:
+        if record.attempt is not None and record.causes:
+            attempt = self.running.pop(record.causes[0], None)
+            if attempt is not None and attempt.status != "stopping":
+                self._wanted.pop(record.key, None)
+
+    def _on_attempt_failure(self, record: Record) -> None:
+        self._on_attempt_end(record)
+        if retry_at := (record.data or {}).get("retry_at"):
+            self.wait = Wait("retry", record.time, until=retry_at)
+
+    def _on_item(self, record: Record) -> None:
+        status = ITEM_STATUS[record.type]
+        self.items[status] = self.items.get(status, 0) + 1
+        if record.attempt is not None:
+            self._on_attempt_end(record)
+        elif attempt := self._wanted.pop(record.key, None):
+            attempt.status = "stopping"
+        if status == "failed":
+            self.error = record.error
+
+    def _on_expected(self, record: Record) -> None:
+        self.expected = (record.data or {})["count"]
+
+    def _on_end(self, record: Record) -> None:
+        self._on_attempt_end(record)
+        self._stop_attempts()
+        self.status, self.ended = TERMINAL_STATUS[record.type], record.time
+        self.error = record.error or self.error
+        self.items = {status: count for status, count in (record.data or {}).get("items", {}).items() if count}
+
+    def _on_generation(self, record: Record) -> None:
+        self.generation = (record.data or {})["generation"]
+        self._stop_attempts()
+        self._start_afresh()
+
+    def _on_wait(self, record: Record) -> None:
+        self.wait = msgspec.convert({**(record.data or {}), "since": record.time}, Wait)
+
+    def _on_escalation(self, record: Record) -> None:
+        self.wait = Wait("supervisor", record.time, until=(record.data or {}).get("deadline"))
+        self.error = record.error
+
+    def _stop_attempts(self) -> None:
+        for attempt in self.running.values():
+            attempt.status = "stopping"
+        self._wanted.clear()
+
+    HANDLERS: dict[RecordType, Callable[["OperatorFold", Record], object]] = {
+        "OperatorStarted": _on_start,
+        "MessageProduced": _on_message,
+        "ProgressUpdated": _on_progress,
+        "UsageReported": _on_usage,
+        "CheckpointSaved": _on_activity,
+        "EffectCommitted": _on_activity,
+        "MilestoneReached": _on_activity,
+        "DecompositionRequested": _on_activity,
+        "AdviceDelivered": _on_activity,
+        "AttemptWaiting": _on_attempt_wait,
+        "AttemptContinued": _on_attempt_wait,
+        "AttemptFailed": _on_attempt_failure,
+        "AttemptLost": _on_attempt_end,
+        "AttemptDiscarded": _on_attempt_end,
+        "StepEnded": _on_attempt_end,
+        **dict.fromkeys(ITEM_STATUS, _on_item),
+        "ItemsExpected": _on_expected,
+        **dict.fromkeys(TERMINAL_STATUS, _on_end),
+        "GenerationStarted": _on_generation,
+        "ResourceWaiting": _on_wait,
+        "FailureEscalated": _on_escalation,
+    }

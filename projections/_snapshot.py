@@ -1,0 +1,171 @@
+"""A run as it stood at one log position. Times are seconds since the epoch, and values are plain data."""
+
+from typing import Any
+
+import msgspec
+
+from streamgraph.projections._json import as_json
+from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
+
+
+class Attempt(msgspec.Struct, gc=False):
+    """An attempt that has started and not ended."""
+
+    position: int
+    """Of its `OperatorStarted` record."""
+    key: str | None
+    attempt: int | None
+    started: float
+    last_activity: float
+    status: str = "running"
+    """running; waiting, for a person or for room downstream; or stopping, once its work was cancelled."""
+    progress: dict[str, Any] | None = None
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """Why an operator's next piece of work has not started."""
+
+    reason: str
+    """That of a `ResourceWaiting` record, or: retry, gate, outcome_unknown, supervisor."""
+    since: float
+    resource: str | None = None
+    holders: tuple[str, ...] = ()
+    until: float | None = None
+
+
+class OperatorSnapshot(msgspec.Struct, kw_only=True):
+    name: str
+    kind: str
+    agent: str | list[str] | None
+    group: str | None
+    inputs: list[dict[str, Any]]
+    """Its edges, each with at least `from`."""
+    generation: int
+    status: str
+    """pending, waiting, running, paused, completed, failed, cancelled, skipped or blocked."""
+    items: dict[str, int]
+    """How many of this generation's items have each status."""
+    expected: int | None
+    """How many items it will give, once that is known."""
+    running: list[Attempt]
+    progress: dict[str, Any] | None
+    """The latest that any of its attempts reported."""
+    wait: Wait | None
+    attempts: int
+    messages: int
+    usage: Usage
+    error: Failure | None
+    """Why it failed, or else the latest failure of one of its items."""
+    started: float | None
+    ended: float | None
+    """The time of its result, or of whatever else ended it."""
+
+
+class Gate(msgspec.Struct, kw_only=True):
+    """An open question for a user."""
+
+    id: str
+    operator: str | None
+    key: str | None
+    topic: str
+    subject: Any
+    prompt: str | None
+    approvers: tuple[str, ...]
+    deadline: float | None
+    opened: float
+
+
+class UnknownOutcome(msgspec.Struct, frozen=True):
+    """External work that ended without saying whether its effects happened."""
+
+    operator: str | None
+    key: str | None
+    effects: tuple[str, ...]
+    error: Failure | None
+    position: int
+
+
+class HeldBudget(msgspec.Struct, frozen=True):
+    """An exhausted budget that waits for a user to raise it."""
+
+    scope: str
+    unit: str
+    spent: float
+    limit: float
+
+
+class PartialReport(msgspec.Struct):
+    value: Any
+    actor: Actor
+    position: int
+    time: float
+
+
+class SupervisorSnapshot(msgspec.Struct):
+    agent: str | None = None
+    status: str = "idle"
+    """idle, awake or retired."""
+    turns: int = 0
+    usage: Usage = Usage()
+    error: Failure | None = None
+    """Of its latest turn."""
+    reason: str | None = None
+    """Why it retired."""
+
+
+class ControlSummary(msgspec.Struct):
+    """A batch of controls, applied or refused."""
+
+    position: int
+    time: float
+    actor: Actor
+    controls: list[dict[str, Any]]
+    applied: bool
+    refusal: str
+
+
+class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    operators: int
+    tool_calls: int
+    failed_tool_calls: int = 0
+    input_tokens: int
+    output_tokens: int
+    tokens: int
+    usd: float
+    attempts: int
+    failures: int
+    """Failed items and operators, absorbed or not. An attempt that was retried is not one."""
+
+
+class Snapshot(msgspec.Struct, kw_only=True):
+    id: str
+    graph: str
+    status: str
+    """running, closing, or how it ended."""
+    suspended: bool
+    """It has not ended, and no live host coordinates it."""
+    parked: str | None
+    """Why its last host could not go on with it."""
+    position: int
+    revision: int
+    started: float | None
+    updated: float | None
+    """The time of the record at `position`."""
+    ended: float | None
+    error: Failure | None
+    output: Any
+    usage: Usage
+    budget: dict[str, Any] | None
+    totals: Totals
+    operators: dict[str, OperatorSnapshot]
+    gates: list[Gate]
+    unknown_outcomes: list[UnknownOutcome]
+    held_budgets: list[HeldBudget]
+    partial_report: PartialReport | None
+    supervisor: SupervisorSnapshot | None
+    controls: list[ControlSummary]
+    """The latest few, oldest first."""
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = as_json(self)
+        return fields
