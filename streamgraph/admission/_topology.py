@@ -1,25 +1,60 @@
 """What admission hands to the kernel."""
 
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping
 
-import msgspec
+from streamgraph.admission._indexes import Indexes, Reviewed
+from streamgraph.admission._operator import Admitted
+from streamgraph.admission._review import Review
+from streamgraph.contract import Kind
+from streamgraph.vocabulary.grants import Grants
+from streamgraph.vocabulary.plans import Budget, Plan, Revision
 
-from streamgraph.contract import Kind, Shape
-from streamgraph.vocabulary.plans import Effect, FailurePolicy, OperatorSpec, Schema
 
+class Topology:
+    """A run's operators as of its latest revision. `plan` and `budget` stay as they were first admitted."""
 
-class Admitted(msgspec.Struct, frozen=True):
-    """An operator with everything that it inherits worked out."""
+    def __init__(
+        self,
+        plan: Plan,
+        grants: Grants,
+        kinds: Mapping[str, type[Kind]],
+        budget: Budget,
+        operators: dict[str, Admitted],
+    ) -> None:
+        self.plan = plan
+        self.grants = grants
+        self.kinds = kinds
+        self.budget = budget
+        self.operators = operators  # In a topological order, until the first revision.
+        self.revision = 1
+        self.output = plan.output
+        self._indexes: Indexes | None = None  # Built when first needed: most runs are never revised.
 
-    spec: OperatorSpec
-    kind: type[Kind]
-    options: Any
-    inputs: tuple[Shape, ...]  # As each edge delivers it.
-    shape: Shape
-    returns: Schema | None  # What its agent's result must fit: `spec.output`, or else what its only agent declares.
-    groups: tuple[str, ...]  # Outermost first: ("a", "a/b").
-    on_failure: FailurePolicy
-    effects: tuple[Effect, ...]  # For each agent, the less safe of the plan's word and the catalog's.
-    tools: tuple[tuple[str, ...], ...]  # For each agent.
-    branch: str | None  # The route branch that it lies on, up to the first join.
-    gates: frozenset[str]  # The gates that must have passed something for it to run or give anything.
+    def copy(self) -> "Topology":
+        """A topology that can be revised without changing this one."""
+        twin = copy.copy(self)
+        twin.operators = dict(self.operators)
+        twin._indexes = self._indexes and self._indexes.copy()
+        return twin
+
+    def review(
+        self, change: Revision, *, by_user: bool, started: Callable[[str], bool], budget: Budget, check: bool = True
+    ) -> Reviewed:
+        """What a revision would change, under the run's current budget. Raises `PlanRejected`, and changes nothing."""
+        return Review(self, self._indexed(), change, by_user, started, budget, check).conclude()
+
+    def apply(self, reviewed: Reviewed) -> None:
+        """Make the change that was just reviewed."""
+        assert reviewed.revision == self.revision + 1, "the topology has changed since this review"
+        self._indexed().update(reviewed, self.operators)
+        for name in reviewed.removed:
+            del self.operators[name]
+        self.operators.update((each.spec.name, each) for each in reviewed.operators)
+        self.output = reviewed.output
+        self.revision = reviewed.revision
+
+    def _indexed(self) -> Indexes:
+        if self._indexes is None:
+            self._indexes = Indexes.of(self.operators, by_model=self.grants.author == "model")
+        return self._indexes

@@ -1,0 +1,10 @@
+"""Admission: the one check that a plan, and each revision of it, must pass. It is pure, and names no kind."""
+
+from streamgraph.admission._admit import admit
+from streamgraph.admission._describe import draw, plan_schema
+from streamgraph.admission._fields import parse_plan, violations_of
+from streamgraph.admission._indexes import Reviewed
+from streamgraph.admission._operator import Admitted
+from streamgraph.admission._topology import Topology
+
+__all__ = ["Admitted", "Reviewed", "Topology", "admit", "draw", "parse_plan", "plan_schema", "violations_of"]

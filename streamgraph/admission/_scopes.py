@@ -1,0 +1,212 @@
+"""What an operator may use and spend. Each scope (run, plan, group, operator) can only narrow the one around it."""
+
+from typing import Any
+
+import msgspec
+
+from streamgraph.admission._findings import Site
+from streamgraph.vocabulary.grants import AgentGrant, Grants
+from streamgraph.vocabulary.plans import EFFECTS, Budget, Effect, FailurePolicy, Group, OperatorSpec, Plan, Reserve
+
+_ACTIVATIONS = {"user": 10_000_000, "model": 1_000}
+_UNITS = [name for name in Budget.model_fields if name != "on_exhausted"]
+_REQUIRED_OF_MODELS = ("objective", "output", "tools", "budget", "effect")
+_NO_GRANT = AgentGrant()
+
+Limits = dict[str, tuple[float, str]]  # By unit: the tightest amount, and whose it is.
+
+
+class Scope(msgspec.Struct, frozen=True):
+    groups: tuple[str, ...]
+    on_failure: FailurePolicy
+    tools: tuple[str, ...] | None
+    effect: Effect
+    limits: Limits
+
+
+def run_budget(plan: Plan, grants: Grants, site: Site) -> Budget:
+    """The tighter of the plan's budget and the granted one, in each unit."""
+    granted, asked = Budget.model_validate(grants.budget or {}), plan.budget or Budget()
+    default = {"activations": _ACTIVATIONS[grants.author]}
+    # A user's plan may raise the default; a model's may not.
+    limits = _narrowed({}, (default if grants.author == "model" else {}) | _amounts(granted), "the granted")
+    _check_fit(asked, limits, site, "budget")
+    amounts = {unit: amount for unit, (amount, _) in _narrowed(limits, _amounts(asked), "").items()}
+    on_exhausted = (asked if grants.budget is None else granted).on_exhausted
+    return Budget.model_validate({**default, **amounts, "on_exhausted": on_exhausted})
+
+
+class Scopes:
+    """The scopes of one plan under one budget."""
+
+    def __init__(self, plan: Plan, grants: Grants, budget: Budget) -> None:
+        self._plan = plan
+        self._grants = grants
+        limits = _narrowed({}, _amounts(budget), "the run's")
+        root = Scope((), plan.on_failure or "block", plan.tools, plan.effect or "external", limits)
+        self._known: dict[str | None, Scope] = {None: root}
+
+    def of(self, group: str | None) -> Scope:
+        if (scope := self._known.get(group)) is None:
+            assert group is not None
+            outer, own = self._around(group), (self._plan.groups or {}).get(group) or Group()
+            scope = self._known[group] = Scope(
+                (*outer.groups, group),
+                own.on_failure or outer.on_failure,
+                outer.tools if own.tools is None else _within(own.tools, outer.tools),
+                min(own.effect or outer.effect, outer.effect, key=EFFECTS.index),
+                _narrowed(outer.limits, _amounts(own.budget), f"group {group!r}'s"),
+            )
+        return scope
+
+    def powers(self, spec: OperatorSpec, scope: Scope) -> tuple[tuple[Effect, ...], tuple[tuple[str, ...], ...]]:
+        """The effect class and the tools of each of an operator's agents."""
+        effects, tools = [], []
+        for agent in spec.agents:
+            grant = self._grants.agents.get(agent, _NO_GRANT)
+            effects.append(max(grant.effect, spec.effect, key=EFFECTS.index) if spec.effect else grant.effect)
+            tools.append(grant.tools and _within(_within(grant.tools, scope.tools), spec.tools))
+        return tuple(effects), tuple(tools)
+
+    def check_plan(self, site: Site) -> None:
+        plan, agents = self._plan, self._grants.agents
+        catalog = dict.fromkeys(tool for grant in agents.values() for tool in grant.tools)
+        self._check_policy(plan, site)
+        _check_tools(plan.tools, catalog, None, site)
+        used = {group for spec in plan.operators if spec.group for group in self.of(spec.group).groups}
+        for name, group in (plan.groups or {}).items():
+            place = Site(site.found, f"groups.{name}")
+            if _check_group_name(name, place, "") and name not in used:
+                place.reject("empty_group", f"no operator is in group {name!r}", "Set an operator's `group` to it.")
+            self._check_policy(group, place)
+            _check_tools(group.tools, catalog, self._around(name).tools, place)
+            _check_effect(group.effect, self._around(name), place, "it allows")
+            _check_budget(group.budget, self._around(name).limits, place)
+        if plan.supervisor and (agent := plan.supervisor.agent):
+            place = Site(site.found, "supervisor")
+            if agent not in agents:
+                place.unknown("agent", agent, agents, "agent")
+            elif agents[agent].requires_gate:
+                message = f"agent {agent!r} requires a gate, and a supervisor has none"
+                place.reject("gate_required", message, "Supervise with another agent.", "agent")
+            elif agents[agent].unpriced and "usd" in self.of(None).limits:
+                _reject_unpriced(agent, place)
+
+    def check_operator(self, spec: OperatorSpec, site: Site, *, by_model: bool) -> None:
+        scope = self.of(spec.group)
+        if spec.group:
+            _check_group_name(spec.group, site, "group")
+        if spec.on_failure:
+            self._check_policy(spec, site)
+        if spec.budget or spec.reserve:
+            _check_budget(spec.budget, scope.limits, site)
+            _check_fit(spec.reserve, _narrowed(scope.limits, _amounts(spec.budget), "its own"), site, "reserve")
+        if spec.needs or spec.workspace or spec.context:
+            self._check_resources(spec, site)
+        self._check_agents(spec, scope, site)
+        for field in _REQUIRED_OF_MODELS if by_model and spec.agents else ():
+            value = getattr(spec, field)
+            if value is None or value in ("", {}) or (field == "budget" and not _amounts(value)):
+                message = f"a model's plan must state the `{field}` of each operator that has an agent"
+                site.reject("underspecified", message, f"Add `{field}`.", field)
+
+    def _around(self, group: str) -> Scope:
+        return self.of(group.rpartition("/")[0] or None)
+
+    def _check_policy(self, settings: Group | OperatorSpec, site: Site) -> None:
+        if settings.on_failure == "supervisor" and self._plan.supervisor is None:
+            fix = "Give the plan a `supervisor`, or choose another policy."
+            site.reject("no_supervisor", "failures go to a supervisor, but the plan has none", fix, "on_failure")
+
+    def _check_agents(self, spec: OperatorSpec, scope: Scope, site: Site) -> None:
+        catalog, known = self._grants.agents, True
+        if spec.effect:
+            _check_effect(spec.effect, scope, site, "it declares")
+        for agent in spec.agents:
+            if (grant := catalog.get(agent)) is None:
+                site.unknown("agent", agent, catalog, "agent")
+                known = False
+                continue
+            if spec.effect and EFFECTS.index(spec.effect) < EFFECTS.index(grant.effect):
+                message = f"it declares the effect {spec.effect!r}, but agent {agent!r} is {grant.effect!r}"
+                site.reject("effect_understated", message, f"Declare {grant.effect!r}.", "effect")
+            elif not spec.effect and grant.effect != "none":
+                _check_effect(grant.effect, scope, site, f"agent {agent!r} has")
+            if grant.unpriced and ("usd" in scope.limits or (spec.budget and spec.budget.usd)):
+                _reject_unpriced(agent, site)
+        if spec.tools and known:
+            offered = dict.fromkeys(tool for agent in spec.agents for tool in catalog[agent].tools)
+            _check_tools(spec.tools, offered, scope.tools, site)
+
+    def _check_resources(self, spec: OperatorSpec, site: Site) -> None:
+        grants = self._grants
+        for pool, amount in (spec.needs or {}).items():
+            if pool == "concurrency":
+                message = "`concurrency` is not a pool: every attempt takes one of it"
+                site.reject("unknown_pool", message, "Set the operator's own `concurrency`.", f"needs.{pool}")
+            elif pool not in grants.pools:
+                site.unknown("pool", pool, [each for each in grants.pools if each != "concurrency"], f"needs.{pool}")
+            elif amount > grants.pools[pool]:
+                message = f"it needs {amount:g} of pool {pool!r}, which holds {grants.pools[pool]:g}"
+                site.reject("impossible_need", message, "Need less, or raise the host's limit.", f"needs.{pool}")
+        if spec.workspace and spec.workspace.name not in grants.workspaces:
+            site.unknown("workspace", spec.workspace.name, grants.workspaces, "workspace")
+        for index, entry in enumerate(spec.context):
+            if entry not in grants.context:
+                site.unknown("context key", entry, grants.context, f"context[{index}]")
+
+
+def _amounts(budget: Budget | Reserve | None) -> dict[str, Any]:
+    return {unit: amount for unit in _UNITS if (amount := vars(budget).get(unit)) is not None} if budget else {}
+
+
+def _narrowed(limits: Limits, amounts: dict[str, Any], owner: str) -> Limits:
+    return limits | {unit: (n, owner) for unit, n in amounts.items() if unit not in limits or n < limits[unit][0]}
+
+
+def _within(tools: tuple[str, ...], allowed: tuple[str, ...] | None) -> tuple[str, ...]:
+    return tools if allowed is None else tuple(tool for tool in tools if tool in allowed)
+
+
+def _check_fit(asked: Budget | Reserve | None, limits: Limits, site: Site, field: str) -> None:
+    for unit, amount in _amounts(asked).items():
+        if unit in limits and amount > limits[unit][0]:
+            most, owner = limits[unit]
+            message = f"a {field} of {amount:,} {unit} is more than {owner} budget of {most:,}"
+            site.reject(f"{field}_too_large", message, f"Ask for at most {most:,}.", f"{field}.{unit}")
+
+
+def _check_budget(budget: Budget | None, limits: Limits, site: Site) -> None:
+    if budget and budget.activations:
+        fix = "Move it to the plan's budget."
+        site.reject("run_only_budget", "only a run has a budget of activations", fix, "budget.activations")
+        budget = budget.model_copy(update={"activations": None})
+    _check_fit(budget, limits, site, "budget")
+
+
+def _check_tools(
+    tools: tuple[str, ...] | None, offered: dict[str, None], allowed: tuple[str, ...] | None, site: Site
+) -> None:
+    for index, tool in enumerate(tools or ()):
+        if tool not in offered:
+            site.unknown("tool", tool, offered, f"tools[{index}]")
+        elif allowed is not None and tool not in allowed:
+            message = f"the plan or a group around it does not allow the tool {tool!r}"
+            site.reject("tool_not_allowed", message, f"Choose among {list(allowed)}.", f"tools[{index}]")
+
+
+def _check_effect(effect: Effect | None, scope: Scope, site: Site, subject: str) -> None:
+    if effect and EFFECTS.index(effect) > EFFECTS.index(scope.effect):
+        message = f"{subject} the effect {effect!r}, but the plan or a group around it allows only {scope.effect!r}"
+        site.reject("effect_not_allowed", message, "Use a safer agent or effect, or allow it there.", "effect")
+
+
+def _check_group_name(name: str, site: Site, field: str) -> bool:
+    if not (valid := all(name.split("/"))):
+        site.reject("invalid_group", f"the group {name!r} has an empty step", "Write it like 'review/legal'.", field)
+    return valid
+
+
+def _reject_unpriced(agent: str, site: Site) -> None:
+    message = f"agent {agent!r} has no known price, so a budget in usd cannot hold it"
+    site.reject("unpriced_agent", message, "Give the agent a price, or budget in tokens.", "agent")

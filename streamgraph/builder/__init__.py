@@ -1,0 +1,6 @@
+"""Two ways to write a plan: a typed `Graph` in Python, or a JSON or YAML file."""
+
+from streamgraph.builder._graph import Graph
+from streamgraph.builder._streams import Stream
+
+__all__ = ["Graph", "Stream"]

@@ -1,0 +1,325 @@
+"""The typed builder: one method for each built-in kind.
+
+The overloads are all for type checkers. They match an agent's parameters with its inputs, for up to three inputs, and
+carry its return type downstream. `Async` comes before `Plain`, whose result could be anything, a coroutine too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from streamgraph.builder._assembly import Agent, Assembly
+from streamgraph.builder._options import (
+    AccumulateOptions,
+    GateOptions,
+    GroupOptions,
+    LoopOptions,
+    MapOptions,
+    Options,
+    QuorumOptions,
+    RouteOptions,
+    VerifyOptions,
+)
+from streamgraph.builder._streams import Many, One, Stream
+from streamgraph.vocabulary.outcomes import Outcome, Verified
+from streamgraph.vocabulary.plans import INPUT
+
+if TYPE_CHECKING:
+    from streamgraph.runtimes import BlockingContext, Context
+
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+R = TypeVar("R")
+W = TypeVar("W")
+In = TypeVar("In", default=Any)
+
+Async0: TypeAlias = "Callable[[], Awaitable[R]] | Callable[[Context], Awaitable[R]]"
+Async1: TypeAlias = "Callable[[A], Awaitable[R]] | Callable[[Context, A], Awaitable[R]]"
+Async2: TypeAlias = "Callable[[A, B], Awaitable[R]] | Callable[[Context, A, B], Awaitable[R]]"
+Async3: TypeAlias = "Callable[[A, B, C], Awaitable[R]] | Callable[[Context, A, B, C], Awaitable[R]]"
+Plain0: TypeAlias = "Callable[[], R] | Callable[[BlockingContext], R]"
+Plain1: TypeAlias = "Callable[[A], R] | Callable[[BlockingContext, A], R]"
+Plain2: TypeAlias = "Callable[[A, B], R] | Callable[[BlockingContext, A, B], R]"
+Plain3: TypeAlias = "Callable[[A, B, C], R] | Callable[[BlockingContext, A, B, C], R]"
+Judge: TypeAlias = "Async1[A, object] | Plain1[A, object] | Async2[A, str, object] | Plain2[A, str, object] | str"
+
+
+class Graph(Assembly, Generic[In]):
+    """Builds a plan, and the catalog of the functions that it names. Each method adds an operator and gives its stream.
+
+    An agent is a function, or a name in the host's catalog. `input` is a type or a JSON Schema.
+    """
+
+    @overload
+    def __init__(
+        self, name: str, *, input: type[In], objective: str | None = None, **settings: Unpack[GroupOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, *, input: object = None, objective: str | None = None, **settings: Unpack[GroupOptions]
+    ) -> None: ...
+    def __init__(self, name: str, *, input: object = None, **settings: Any) -> None:
+        super().__init__(name, input, settings)
+
+    @property
+    def input(self) -> One[In]:
+        """The run's input."""
+        return Stream(self, {"from": INPUT})
+
+    @overload
+    def task(self, name: str, agent: Async0[R], /, **options: Unpack[Options]) -> One[R]: ...
+    @overload
+    def task(self, name: str, agent: Plain0[R], /, **options: Unpack[Options]) -> One[R]: ...
+    @overload
+    def task(self, name: str, agent: Async1[A, R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
+    @overload
+    def task(self, name: str, agent: Plain1[A, R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
+    @overload
+    def task(
+        self, name: str, agent: Async2[A, B, R], a: Stream[Any, A], b: Stream[Any, B], /, **options: Unpack[Options]
+    ) -> One[R]: ...
+    @overload
+    def task(
+        self, name: str, agent: Plain2[A, B, R], a: Stream[Any, A], b: Stream[Any, B], /, **options: Unpack[Options]
+    ) -> One[R]: ...
+    @overload
+    def task(
+        self,
+        name: str,
+        agent: Async3[A, B, C, R],
+        a: Stream[Any, A],
+        b: Stream[Any, B],
+        c: Stream[Any, C],
+        /,
+        **options: Unpack[Options],
+    ) -> One[R]: ...
+    @overload
+    def task(
+        self,
+        name: str,
+        agent: Plain3[A, B, C, R],
+        a: Stream[Any, A],
+        b: Stream[Any, B],
+        c: Stream[Any, C],
+        /,
+        **options: Unpack[Options],
+    ) -> One[R]: ...
+    @overload
+    def task(
+        self,
+        name: str,
+        agent: Agent,
+        a: Stream[Any],
+        b: Stream[Any],
+        c: Stream[Any],
+        d: Stream[Any],
+        /,
+        *more: Stream[Any],
+        **options: Unpack[Options],
+    ) -> One[Any]: ...
+    @overload
+    def task(self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[Options]) -> One[Any]: ...
+    def task(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """One call, once every input has ended well. A many-valued input arrives as a list."""
+        return self._add("task", name, agent, inputs, options)
+
+    @overload
+    def map(self, name: str, agent: Async1[A, R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
+    @overload
+    def map(self, name: str, agent: Plain1[A, R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
+    @overload
+    def map(
+        self, name: str, agent: Async2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[MapOptions]
+    ) -> Many[R]: ...
+    @overload
+    def map(
+        self, name: str, agent: Plain2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[MapOptions]
+    ) -> Many[R]: ...
+    @overload
+    def map(
+        self,
+        name: str,
+        agent: Async3[A, B, C, R],
+        a: Stream[A],
+        b: Stream[B],
+        c: Stream[C],
+        /,
+        **options: Unpack[MapOptions],
+    ) -> Many[R]: ...
+    @overload
+    def map(
+        self,
+        name: str,
+        agent: Plain3[A, B, C, R],
+        a: Stream[A],
+        b: Stream[B],
+        c: Stream[C],
+        /,
+        **options: Unpack[MapOptions],
+    ) -> Many[R]: ...
+    @overload
+    def map(
+        self,
+        name: str,
+        agent: Agent,
+        a: Stream[Any],
+        b: Stream[Any],
+        c: Stream[Any],
+        d: Stream[Any],
+        /,
+        *more: Stream[Any],
+        **options: Unpack[MapOptions],
+    ) -> Many[Any]: ...
+    @overload
+    def map(self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[MapOptions]) -> Many[Any]: ...
+    def map(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """One call for each item, as soon as it arrives."""
+        return self._add("map", name, agent, inputs, options)
+
+    @overload
+    def all_settled(
+        self, name: str, /, *inputs: Stream[A], per_key: Literal[False] = False, **options: Unpack[Options]
+    ) -> One[list[Outcome[A]]]: ...
+    @overload
+    def all_settled(
+        self, name: str, /, *inputs: Stream[A], per_key: bool, **options: Unpack[Options]
+    ) -> Many[list[Outcome[A]]]: ...
+    def all_settled(self, name: str, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """The outcomes of all inputs, once each has ended in any way."""
+        return self._add("all_settled", name, None, inputs, options)
+
+    @overload
+    def quorum(
+        self,
+        name: str,
+        /,
+        *inputs: Stream[A],
+        k: int,
+        per_key: Literal[False] = False,
+        **options: Unpack[QuorumOptions],
+    ) -> One[list[A]]: ...
+    @overload
+    def quorum(
+        self, name: str, /, *inputs: Stream[A], k: int, per_key: bool, **options: Unpack[QuorumOptions]
+    ) -> Many[list[A]]: ...
+    def quorum(self, name: str, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """The first `k` values that match `where` and are equal in `agree_on`."""
+        return self._add("quorum", name, None, inputs, options)
+
+    @overload
+    def accumulate(
+        self, name: str, agent: Async1[list[A], R], /, *inputs: Stream[A], **options: Unpack[AccumulateOptions]
+    ) -> Many[R]: ...
+    @overload
+    def accumulate(
+        self, name: str, agent: Plain1[list[A], R], /, *inputs: Stream[A], **options: Unpack[AccumulateOptions]
+    ) -> Many[R]: ...
+    @overload
+    def accumulate(
+        self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[AccumulateOptions]
+    ) -> Many[Any]: ...
+    def accumulate(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """One call for each batch of values."""
+        return self._add("accumulate", name, agent, inputs, options)
+
+    @overload
+    def route(self, name: str, a: Stream[A, W], /, **options: Unpack[RouteOptions]) -> Stream[A, W]: ...
+    @overload
+    def route(
+        self,
+        name: str,
+        agent: Async1[A, object] | Plain1[A, object] | str | None,
+        a: Stream[A, W],
+        /,
+        **options: Unpack[RouteOptions],
+    ) -> Stream[A, W]: ...
+    @overload
+    def route(
+        self,
+        name: str,
+        agent: Agent,
+        a: Stream[A],
+        b: Stream[Any],
+        /,
+        *more: Stream[Any],
+        **options: Unpack[RouteOptions],
+    ) -> Stream[A]: ...
+    def route(self, name: str, /, *arguments: Any, **options: Any) -> Stream[Any]:
+        """Send each item down the branch that a predicate, or else the agent, chooses. Index the result by branch."""
+        agent, *inputs = (None, *arguments) if not arguments or isinstance(arguments[0], Stream) else arguments
+        return self._add("route", name, agent, inputs, options)
+
+    @overload
+    def loop(self, name: str, agent: Async1[A, R], a: Stream[A], /, **options: Unpack[LoopOptions]) -> Stream[R]: ...
+    @overload
+    def loop(self, name: str, agent: Plain1[A, R], a: Stream[A], /, **options: Unpack[LoopOptions]) -> Stream[R]: ...
+    @overload
+    def loop(
+        self, name: str, agent: Async2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[LoopOptions]
+    ) -> Stream[R]: ...
+    @overload
+    def loop(
+        self, name: str, agent: Plain2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[LoopOptions]
+    ) -> Stream[R]: ...
+    @overload
+    def loop(
+        self,
+        name: str,
+        agent: Async3[A, B, C, R],
+        a: Stream[A],
+        b: Stream[B],
+        c: Stream[C],
+        /,
+        **options: Unpack[LoopOptions],
+    ) -> Stream[R]: ...
+    @overload
+    def loop(
+        self,
+        name: str,
+        agent: Plain3[A, B, C, R],
+        a: Stream[A],
+        b: Stream[B],
+        c: Stream[C],
+        /,
+        **options: Unpack[LoopOptions],
+    ) -> Stream[R]: ...
+    @overload
+    def loop(
+        self,
+        name: str,
+        agent: Agent,
+        a: Stream[Any],
+        b: Stream[Any],
+        c: Stream[Any],
+        d: Stream[Any],
+        /,
+        *more: Stream[Any],
+        **options: Unpack[LoopOptions],
+    ) -> Stream[Any]: ...
+    @overload
+    def loop(
+        self, name: str, agent: str | Sequence[Agent], /, *inputs: Stream[Any], **options: Unpack[LoopOptions]
+    ) -> Stream[Any]: ...
+    def loop(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """Rounds in which the agents take turns, each fed the last result and the inputs after the first."""
+        return self._add("loop", name, agent, inputs, options)
+
+    @overload
+    def verify(
+        self, name: str, agent: Judge[A], artifact: Many[A], /, **options: Unpack[VerifyOptions]
+    ) -> Many[Verified[A]]: ...
+    @overload
+    def verify(
+        self, name: str, agent: Judge[A], artifact: Stream[A], /, **options: Unpack[VerifyOptions]
+    ) -> One[Verified[A]]: ...
+    def verify(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
+        """Each artifact with the verdict of an agent that sees only that and the rubric."""
+        return self._add("verify", name, agent, inputs, options)
+
+    def gate(self, name: str, /, *artifact: Stream[A, W], **options: Unpack[GateOptions]) -> Stream[A, W]:
+        """Each artifact, once a person has approved it."""
+        return self._add("gate", name, None, artifact, options)

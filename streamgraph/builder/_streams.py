@@ -1,0 +1,92 @@
+"""Streams: the handles by which a graph's operators are wired together."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, NoReturn, Self
+
+from typing_extensions import TypeVar
+
+from streamgraph.vocabulary.outcomes import Outcome
+from streamgraph.vocabulary.plans import Edge
+from streamgraph.vocabulary.predicates import Predicate
+
+T_co = TypeVar("T_co", covariant=True)
+Whole_co = TypeVar("Whole_co", covariant=True, default=Any)
+E = TypeVar("E")
+
+
+class Stream(Generic[T_co, Whole_co]):
+    """An edge in the making. Each value is a `T_co`, and a task that takes it all gets a `Whole_co`."""
+
+    def __init__(self, graph: object, edge: dict[str, Any]) -> None:
+        self.graph = graph
+        self.edge = edge  # As a plan file has it.
+
+    @property
+    def name(self) -> str:
+        """The operator that it comes from."""
+        return str(self.edge["from"])
+
+    @property
+    def items(self: "Stream[Iterable[E], Any]") -> "Many[E]":
+        """The elements of its list results, one by one."""
+        return Stream(self.graph, self._taking("items"))
+
+    @property
+    def messages(self) -> "Many[Any]":
+        """What its agent emits, as that is committed."""
+        return Stream(self.graph, self._taking("messages"))
+
+    @property
+    def failure(self) -> "Stream[Outcome[Any]]":
+        """Its failure, or that of each item."""
+        return Stream(self.graph, self._taking("failure"))
+
+    @property
+    def ordered(self) -> Self:
+        """In item order, rather than as they arrive."""
+        return self._with("ordered", True)
+
+    def keyed(self, field: str) -> Self:
+        """Paired with other inputs by this field."""
+        return self._with("key", field)
+
+    def when(self, predicate: Predicate) -> Self:
+        """Only the values that match; the others are skipped."""
+        if not isinstance(predicate, Predicate):
+            raise TypeError(f"when() takes a predicate such as field('score') > 0.5, not {predicate!r:.80}")
+        return self._with("when", self.edge["when"] & predicate if "when" in self.edge else predicate)
+
+    def __getitem__(self, branch: str) -> Self:
+        """One branch of a route."""
+        if not isinstance(branch, str):
+            raise TypeError(
+                f"{self!r} is indexed by a branch's name, not {branch!r}; for a list's elements, use .items"
+            )
+        return self._with("branch", branch)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no values until the graph runs; to act on each, map over it or its .items")
+
+    def __repr__(self) -> str:
+        return f"Stream({', '.join(f'{key}={value!r}' for key, value in self.edge.items())})"
+
+    def through(self, edge: Edge) -> "Stream[Any]":
+        """What a nested graph's edge from its `input` becomes when this is that input."""
+        stream: Stream[Any] = self if edge.take == "results" else Stream(self.graph, self._taking(edge.take))
+        stream = stream if edge.when is None else stream.when(edge.when)
+        return Stream(
+            self.graph, stream.edge | edge.model_dump(include={"branch", "key", "ordered"}, exclude_defaults=True)
+        )
+
+    def _with(self, field: str, value: object) -> Self:
+        return type(self)(self.graph, {**self.edge, field: value})
+
+    def _taking(self, take: str) -> dict[str, Any]:
+        if self.edge.keys() - {"from", "branch"}:
+            # An edge filters and keys what it takes, so the other order would quietly mean something else.
+            raise TypeError(f"{self!r} has no .{take}: take one thing from an operator, then filter, key or order that")
+        return {**self.edge, "take": take}
+
+
+One = Stream[E, E]
+Many = Stream[E, list[E]]
