@@ -91,13 +91,14 @@ def main() -> None:
     for name, cost in zip(singles, microseconds(*singles.values()), strict=True):
         print(f"{name:48}{cost:8.1f} µs")
     print(f"\n{'release, demand, grant and waits, with waiters':48}{'100':>8}   {'100,000':>8}   {'ratio':>7}")
-    for name, few, many in [
-        ("in one lane", (1, 1), (1, 1)),
-        ("in a lane each", (100, 1), (100_000, 1)),
-        ("ten to a run", (100, 10), (100_000, 10_000)),
-        ("ten to a run, blocked on a full pool", (100, 10, True), (100_000, 10_000, True)),
-    ]:
-        small, large = microseconds(steady(100, *few), steady(100_000, *many), repeats=500)
+    layouts: dict[str, Callable[[int], Step]] = {
+        "in one lane": lambda waiters: steady(waiters, 1, 1),
+        "in a lane each": lambda waiters: steady(waiters, waiters, 1),
+        "ten lanes to a run": lambda waiters: steady(waiters, waiters, waiters // 10),
+        "the same, blocked on a full pool": lambda waiters: steady(waiters, waiters, waiters // 10, blocked=True),
+    }
+    for name, layout in layouts.items():
+        small, large = microseconds(layout(100), layout(100_000), repeats=500)
         print(f"{name:48}{small:8.1f} µs{large:8.1f} µs{large / small:7.2f}")
 
 

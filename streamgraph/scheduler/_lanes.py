@@ -5,7 +5,8 @@ Dictionaries with `None` values stand for ordered sets throughout, so that no de
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from bisect import bisect_right
+from collections import OrderedDict
 from math import inf
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
@@ -116,7 +117,7 @@ class Lane(Generic[T]):
     workspace: Workspace | None = None
     tokens = 0
     learned: float | None = None
-    charges: deque[tuple[float, float]]  # (tokens, at) of unsettled attempts; only with pools
+    charges: list[tuple[float, float]]  # (tokens, at) of unsettled attempts, oldest first; only with pools
     just_charged = 0  # how many attempts of the latest grant paid rates
     just_returned = 0  # and how many were lenders
     queue: Queue | None = None
@@ -146,6 +147,12 @@ class Lane(Generic[T]):
         if self.tokens or self.learned is not None:
             return self.tokens or self.learned or 0
         return min((pool.rate.guess() for pool in self.pools if pool.rate.tpm < inf), default=0)
+
+    def take_charge(self, granted_at: float) -> tuple[float, float] | None:
+        """Remove the charge that was made at this time, or else the oldest."""
+        if not (self.pools and self.charges):
+            return None
+        return self.charges.pop(max(0, bisect_right(self.charges, granted_at, key=lambda charge: charge[1]) - 1))
 
     def startable(self) -> int:
         """How many attempts its own limits would let start. Lenders are dealt with before the rest."""

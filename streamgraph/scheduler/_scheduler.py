@@ -8,7 +8,6 @@ behind it, and leaves them its other pools. Only when it has been passed over to
 it has missed, so that a request for several pools finds them all free in the end.
 """
 
-from collections import deque
 from collections.abc import Mapping
 from math import inf
 from typing import Any, TypeVar
@@ -67,7 +66,7 @@ class Scheduler:
         lane = Lane(tag, operator, parties, priority, inf if limit is None else limit)
         stock.lanes[lane] = None
         if pools:
-            lane.pools, lane.weights, lane.charges = pools, tuple(needs[pool.name] for pool in pools), deque()
+            lane.pools, lane.weights, lane.charges = pools, tuple(needs[pool.name] for pool in pools), []
         if exclusive is not None:
             lane.workspace = stock.find_workspace(exclusive)
             lane.workspace.lanes += 1
@@ -138,11 +137,15 @@ class Scheduler:
         self.stock.refund(lane, count)
         self.release(lane, count, keep_exclusive=lane.just_returned > 0)
 
-    def settle(self, lane: Lane[Any], tokens: int, now: float) -> None:
-        """Replace the estimate of the lane's oldest unsettled attempt with real usage."""
+    def settle(self, lane: Lane[Any], tokens: int, now: float, granted_at: float = -inf) -> None:
+        """Replace one attempt's estimate with its real usage.
+
+        `granted_at`, the `now` of its grant, tells which attempt. Without it the oldest is assumed, which counts
+        tokens at the wrong time if attempts end out of order.
+        """
         if not 0 <= tokens < inf:
             raise BadLimit(f"operator {lane.operator!r} reported {tokens!r} tokens. Report a count, zero or more.")
-        estimate, charged_at = lane.charges.popleft() if lane.pools and lane.charges else (0, now)
+        estimate, charged_at = lane.take_charge(granted_at) or (0, now)
         lane.learned = remembered(lane.learned, tokens)
         for pool in lane.pools:
             if pool.rate.tpm < inf:
@@ -157,7 +160,7 @@ class Scheduler:
 
     def waits(self, now: float) -> list[tuple[Lane[Any], Wait]]:
         """After a grant: the lanes that still wait, for a reason that has not been reported."""
-        if self._explained:
+        if self._explained and not self._room.unexplained:
             return []
         self._explained = True
         store, full = self.stock.store, None

@@ -53,7 +53,8 @@ class Excuse:
         subject = cause.reason, cause.resource
         flickers = min(self.seen.get(subject, -inf), self.seen.get(self.said, -inf)) > now - FLICKER
         self.seen[subject] = now
-        if flickers or subject == self.said:
+        lasts = now + FLICKER < cause.until < inf
+        if subject == self.said or (flickers and not lasts):
             return False
         self.said = subject
         return True

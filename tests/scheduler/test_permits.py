@@ -90,6 +90,18 @@ def test_a_new_reason_is_reported():
     assert scheduler.next_wake() == 30
 
 
+def test_two_limits_that_bind_by_turns_are_each_reported_once():
+    scheduler = scheduler_with(api={"concurrency": 1, "rpm": 60})
+    lane, reasons = wait(scheduler, "map", 100, needs={"api": 1}), []
+    for now in range(1000, 1040, 2):
+        granted(scheduler, now)
+        reasons += [wait.reason for wait in waits(scheduler, now).values()]
+        scheduler.release(lane)
+        granted(scheduler, now + 0.5)
+        reasons += [wait.reason for wait in waits(scheduler, now + 0.5).values()]
+    assert reasons == ["permit", "rate"]
+
+
 def test_per_owner_spares_runs_with_no_owner():
     scheduler = scheduler_with(per_owner=1)
     wait(scheduler, "owned", 5, run="a", owner="acme")

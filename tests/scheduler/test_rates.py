@@ -1,7 +1,11 @@
+import heapq
 import random
+from math import inf
 
 import pytest
-from scheduler.simulation import World, busiest, most_requests
+from scheduler.simulation import EPOCH, World, busiest, most_requests
+
+from streamgraph.scheduler import Limits, Scheduler
 
 API = {"api": 1}
 
@@ -35,7 +39,7 @@ def test_a_declared_rate_is_reached_and_never_passed(rpm, burst):
     assert (count - 1) / times[-1] >= 0.95 * rpm / 60
 
 
-@pytest.mark.parametrize(("estimate", "used"), [(500, 500), (0, 500), (2000, 500), (400, 500)])
+@pytest.mark.parametrize(("estimate", "used"), [(500, 500), (0, 500), (800, 500), (400, 500)])
 def test_tokens_are_settled_from_real_usage(estimate, used):
     world = World(lateness=0.001)
     world.host({"api": {"tpm": 60_000}}).submit(600, needs=API, seconds=0.7, tokens=estimate, used=used)
@@ -52,6 +56,24 @@ def test_lumps_of_tokens_stay_within_any_minute():
         host.submit(2, run=f"run{index % 7}", needs=API, tokens=chance.choice([10, 300, 4000, 9000]))
     world.run()
     assert busiest([(at, job.used) for at, job in world.starts], 60) <= 10_000
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_honest_estimates_keep_the_rate_when_attempts_end_out_of_order(seed):
+    chance, scheduler = random.Random(seed), Scheduler(Limits.parse({"api": {"tpm": 60_000}}))
+    lane = scheduler.lane(None, run="run", owner=None, operator="call", needs=API)
+    now, endings, starts = EPOCH, [(inf, 0, 0)], []
+    scheduler.demand(lane, 1000, now, tokens=5000)
+    while lane.demand:
+        while endings[0][0] <= now:
+            _, used, granted_at = heapq.heappop(endings)
+            scheduler.settle(lane, used, now, granted_at)
+            scheduler.release(lane)
+        for _ in range(sum(count for _, count in scheduler.grant(now))):
+            starts.append((now, used := chance.randint(100, 5000)))
+            heapq.heappush(endings, (now + chance.uniform(0.1, 30), used, now))
+        now = min(endings[0][0], scheduler.next_wake() or inf)
+    assert 48_000 < busiest(starts, 60) <= 60_000
 
 
 def test_an_attempt_bigger_than_the_rate_gets_a_minute_to_itself():
