@@ -6,12 +6,12 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from streamgraph.contract import Kind
-from streamgraph.vocabulary.plans import INPUT, Edge, Plan
+from streamgraph.vocabulary.plans import INPUT, Edge, Model, Plan
 
 
 def plan_schema(kinds: Mapping[str, type[Kind]]) -> dict[str, Any]:
     """The JSON Schema of a plan whose operators are of these kinds."""
-    models = dict.fromkeys([Plan, *(kind.options for kind in kinds.values())])
+    models: list[type[Model]] = [Plan, *(kind.options for kind in kinds.values())]
     references, bundle = models_json_schema([(model, "validation") for model in models])
     definitions = bundle["$defs"]
     names = {model: reference["$ref"].rpartition("/")[2] for (model, _), reference in references.items()}

@@ -18,6 +18,7 @@ _PLAIN_WORDS = {
     "string_type": "expected text",
     "string_pattern_mismatch": "expected a name: not empty, and with no control character",
 }
+_STAND_INS = {"name": "?", "supervisor": {}}
 _WIRING = {"name", "kind", "agent", "inputs"}
 
 
@@ -75,7 +76,8 @@ def salvage(data: object) -> tuple[Plan, tuple[str, ...]] | None:
     for field, *inner in _bad_locations(plan):
         if field != "operators":
             plan.pop(field, None)
-            plan |= {"name": {"name": "?"}, "supervisor": {"supervisor": {}}}.get(field, {})
+            if field in _STAND_INS:
+                plan[field] = _STAND_INS[field]
             lost.append(str(field))
         elif inner[1] not in _WIRING:
             operators[inner[0]].pop(inner[1], None)

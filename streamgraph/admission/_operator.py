@@ -78,7 +78,7 @@ class Resolver:
         draft = OperatorDraft(spec, output, site, self._grants, self._schemas)
         delivered, sources = self._inputs(spec, draft, site)
         kind = self._kind(spec, draft, site)
-        shape = kind and self._shape(kind, draft, delivered, site)
+        shape = self._shape(kind, draft, delivered, site) if kind else None
         if kind is None or shape is None:
             self.unresolved.add(spec.name)
             return None

@@ -15,7 +15,7 @@ from streamgraph.builder._options import GroupOptions, SupervisionOptions
 from streamgraph.builder._streams import Stream
 from streamgraph.contract import Kind
 from streamgraph.values import schema_of
-from streamgraph.vocabulary.errors import BadValue, PlanRejected, Violation
+from streamgraph.vocabulary.errors import PlanRejected, Violation
 from streamgraph.vocabulary.plans import INPUT, Group, OperatorSpec, Plan, Supervision
 
 M = TypeVar("M", bound=BaseModel)
@@ -131,7 +131,7 @@ class Assembly:
             fields = {key: _as_field(key, value, path) for key, value in options.items() if value is not None}
             if clashes := fields.keys() & {"kind", "agent", "inputs"}:
                 _reject("unknown_field", path, f"{min(clashes)!r} is no option", "Give agents and inputs by position.")
-            if group := self._inside(fields["group"]) if "group" in fields else self._open_group:
+            if group := self._inside(options["group"]) if "group" in fields else self._open_group:
                 fields["group"] = group
             fields.update(name=name, kind=kind, agent=agents[0] if len(agents) == 1 else agents or None, inputs=edges)
             self._operators.append(_validated(OperatorSpec, fields, path))
@@ -220,10 +220,13 @@ def _steady(value: object) -> object:
 
 
 def _schema(declared: object, path: str) -> object:
-    try:
-        return declared if declared is None or isinstance(declared, Mapping) else schema_of(declared)
-    except BadValue as error:
-        _reject("invalid_schema", path, str(error), "Give a type that can be stored, or a JSON Schema.")
+    if declared is None or isinstance(declared, Mapping):
+        return declared
+    schema = schema_of(declared)
+    if schema is None and declared not in (Any, object):
+        fix = "Give a JSON Schema, or a type that values can be decoded to."
+        _reject("invalid_schema", path, f"{declared!r:.80} has no schema", fix)
+    return schema
 
 
 def _validated(model: type[M], fields: Mapping[str, Any], path: str = "") -> M:

@@ -186,7 +186,7 @@ class Graph(Assembly, Generic[In]):
     ) -> One[list[Outcome[A]]]: ...
     @overload
     def all_settled(
-        self, name: str, /, *inputs: Stream[A], per_key: bool, **options: Unpack[Options]
+        self, name: str, /, *inputs: Stream[A], per_key: Literal[True], **options: Unpack[Options]
     ) -> Many[list[Outcome[A]]]: ...
     def all_settled(self, name: str, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """The outcomes of all inputs, once each has ended in any way."""
@@ -204,7 +204,7 @@ class Graph(Assembly, Generic[In]):
     ) -> One[list[A]]: ...
     @overload
     def quorum(
-        self, name: str, /, *inputs: Stream[A], k: int, per_key: bool, **options: Unpack[QuorumOptions]
+        self, name: str, /, *inputs: Stream[A], k: int, per_key: Literal[True], **options: Unpack[QuorumOptions]
     ) -> Many[list[A]]: ...
     def quorum(self, name: str, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """The first `k` values that match `where` and are equal in `agree_on`."""

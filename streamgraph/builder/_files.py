@@ -1,0 +1,71 @@
+"""Plan files. Whatever is wrong with one is a `PlanRejected` whose paths begin with the file and the line."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamgraph.admission import parse_plan
+from streamgraph.builder._syntax import Document, Malformed, json_events, yaml_events
+from streamgraph.vocabulary.errors import PlanRejected, Violation
+from streamgraph.vocabulary.plans import Plan
+
+MAX_BYTES = 32 * 2**20
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Read a plan: as JSON if the name ends in `.json`, and otherwise as YAML."""
+    document = _read(path)
+    try:
+        return parse_plan(document.data)
+    except PlanRejected as error:
+        raise _located(path, document, error) from None
+
+
+def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A plan file's data with its fields unchecked, so that `admit` can report those along with all else."""
+    return dict(_read(path).data)
+
+
+def locate(path: str | os.PathLike[str], error: PlanRejected) -> PlanRejected:
+    """The same violations, each with its file and line, in the order of the file."""
+    with suppress(PlanRejected):  # The file has changed since it was loaded.
+        return _located(path, _read(path), error)
+    return error
+
+
+def _located(path: str | os.PathLike[str], document: Document, error: PlanRejected) -> PlanRejected:
+    lined = sorted(((document.line_of(each.path), each) for each in error.violations), key=lambda pair: pair[0])
+    return PlanRejected([replace(each, path=f"{path}:{line}: {each.path}") for line, each in lined])
+
+
+def _read(path: str | os.PathLike[str]) -> Document:
+    try:
+        events = json_events if Path(path).suffix.lower() == ".json" else yaml_events
+        document = Document(events(_text(path)))
+        faults = document.duplicates
+        if not isinstance(document.data, dict):
+            message = "the file is empty" if document.data is None else "the file does not hold a mapping"
+            faults = [Malformed("not_a_plan", 1, message, "A plan has a `name` and a list of `operators`.")]
+    except Malformed as fault:
+        faults = [fault]
+    except OSError as error:
+        raise PlanRejected([Violation("unreadable_file", str(path), str(error.strerror), "Check the path.")]) from None
+    if faults:
+        raise PlanRejected([Violation(each.code, f"{path}:{each.line}", each.message, each.fix) for each in faults])
+    return document
+
+
+def _text(path: str | os.PathLike[str]) -> str:
+    with open(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        fix = "Pass large data as the run's input, and map over it."
+        raise Malformed("file_too_large", 1, f"the file is larger than {MAX_BYTES // 2**20} MiB", fix)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Malformed("unreadable_file", line, "the text is not UTF-8", "Save the file as UTF-8.") from None
