@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from streamgraph.log import RunInfo
-from streamgraph.projections._operator import OperatorFold
+from streamgraph.projections._operator import NO_USAGE, OperatorFold
 from streamgraph.projections._plan import PlanFold
 from streamgraph.projections._records import controls_of
 from streamgraph.projections._snapshot import (
@@ -55,7 +55,7 @@ class RunProjection:
         self._suspended = False
         self._closing: Record | None = None  # The RunClosing, and then the RunEnded.
         self._gates: dict[str, Record] = {}
-        self._unknown: dict[tuple[str | None, str | None], Record] = {}
+        self._unknown: dict[int, Record] = {}
         self._held: dict[tuple[str, str], HeldBudget] = {}
         self._report: Record | None = None
         self._supervisor = SupervisorSnapshot()
@@ -87,9 +87,7 @@ class RunProjection:
         """An independent copy of the state. Without `info`, only the records can tell whether the run is suspended."""
         end = self._closing if self._closing and self._closing.type == "RunEnded" else None
         suspended = end is None and (self._suspended if info is None else not (info.coordinator or info.ended))
-        supervisor = self._supervisor_snapshot()
-        spent = (each.usage for each in self._operators.values() if each.attempts)
-        usage = end.usage if end and end.usage else sum(spent, self._supervisor.usage)
+        usage = sum((each.usage for each in self._operators.values() if each.usage != NO_USAGE), NO_USAGE)
         return Snapshot(
             id=self.run_id,
             graph=self._graph,
@@ -104,17 +102,14 @@ class RunProjection:
             error=self._closing.error if self._closing else None,
             output=self._value(end) if end else None,
             usage=usage,
-            budget={**self._plan.settings.get("budget", {}), **self._budget} or None,
+            budget=dict(self._budget),
             totals=self._totals(usage),
             operators=self._operator_snapshots(),
             gates=[self._gate(record) for record in self._gates.values()],
-            unknown_outcomes=[
-                UnknownOutcome(*work, tuple((record.data or {}).get("effects", ())), record.error, record.position)
-                for work, record in self._unknown.items()
-            ],
+            unknown_outcomes=[_unknown_outcome(record) for record in self._unknown.values()],
             held_budgets=list(self._held.values()),
             partial_report=self._partial_report(self._report) if self._report else None,
-            supervisor=supervisor,
+            supervisor=self._supervisor_snapshot(),
             controls=[self._control(record) for record in self._controls],
         )
 
@@ -129,10 +124,10 @@ class RunProjection:
         return _unpack_operators(_pack(shared))
 
     def _supervisor_snapshot(self) -> SupervisorSnapshot | None:
-        supervision = self._plan.settings.get("supervisor")
-        return (
-            None if supervision is None else msgspec.structs.replace(self._supervisor, agent=supervision.get("agent"))
-        )
+        if (supervision := self._plan.settings.get("supervisor")) is None:
+            return None
+        usage = self._operators[None].usage  # What is reported without an operator is the supervisor's.
+        return msgspec.structs.replace(self._supervisor, agent=supervision.get("agent"), usage=usage)
 
     def _totals(self, usage: Usage) -> Totals:
         return Totals(
@@ -177,6 +172,8 @@ class RunProjection:
 
     def _on_plan(self, record: Record, data: Data) -> None:
         self._plan.apply(record)
+        for spec in data.get("change", {}).get("add", ()):
+            self._operators.pop(spec["name"], None)  # It is no relation of a removed one that had its name.
 
     def _on_handover(self, record: Record, data: Data) -> None:
         self._suspended = record.type == "RunSuspended"
@@ -192,10 +189,10 @@ class RunProjection:
         self._gates.pop(data["gate"], None)
 
     def _on_unknown(self, record: Record, data: Data) -> None:
-        self._unknown[record.operator, record.key] = record
+        self._unknown[record.position] = record
 
     def _on_resolved(self, record: Record, data: Data) -> None:
-        self._unknown.pop((record.operator, record.key), None)
+        self._unknown.pop(record.causes[0], None)
 
     def _on_exhausted(self, record: Record, data: Data) -> None:
         if data.get("held"):
@@ -211,18 +208,17 @@ class RunProjection:
                 self._set_budget(control)
 
     def _set_budget(self, control: Data) -> None:
-        scope = next((f"{field} {control[field]}" for field in ("operator", "group") if field in control), "run")
+        scope = next((f"{field} {control[field]}" for field in ("operator", "group") if control.get(field)), "run")
         if scope == "run":
             self._budget.update(control["budget"])
-        for unit in control["budget"]:
-            self._held.pop((scope, unit), None)
+        # If the new terms are still too tight, a new record says so.
+        self._held = {key: held for key, held in self._held.items() if held.scope != scope}
 
     def _on_wake(self, record: Record, data: Data) -> None:
         self._supervisor.status, self._supervisor.turns = "awake", data["turn"]
 
     def _on_turn_end(self, record: Record, data: Data) -> None:
         self._supervisor.status, self._supervisor.error = "idle", record.error
-        self._supervisor.usage += record.usage or Usage()
 
     def _on_retirement(self, record: Record, data: Data) -> None:
         self._supervisor.status, self._supervisor.reason = "retired", data["reason"]
@@ -247,6 +243,11 @@ class RunProjection:
         "TurnEnded": _on_turn_end,
         "SupervisorRetired": _on_retirement,
     }
+
+
+def _unknown_outcome(record: Record) -> UnknownOutcome:
+    effects = tuple((record.data or {}).get("effects", ()))
+    return UnknownOutcome(record.operator, record.key, effects, record.error, record.position)
 
 
 def _receipt(record: Record) -> Receipt:

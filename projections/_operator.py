@@ -14,7 +14,7 @@ from streamgraph.projections._snapshot import Attempt, OperatorSnapshot, Wait
 from streamgraph.vocabulary.outcomes import Failure, Usage
 from streamgraph.vocabulary.records import Record, RecordType
 
-_NO_USAGE = Usage()
+NO_USAGE = Usage()
 
 
 class OperatorFold:
@@ -22,7 +22,8 @@ class OperatorFold:
         self.generation = 0
         self.attempts = 0
         self.messages = 0
-        self.usage = _NO_USAGE
+        self.usage = NO_USAGE
+        self.paused = False
         self.running: dict[int, Attempt] = {}
         self._wanted: dict[str | None, Attempt] = {}  # By key: the running attempts that are not stopping.
         self._start_afresh()
@@ -57,6 +58,7 @@ class OperatorFold:
             running=list(self.running.values()),
             progress=self.progress,
             wait=wait,
+            paused=self.paused and not self.status,
             attempts=self.attempts,
             messages=self.messages,
             usage=self.usage,
@@ -68,7 +70,7 @@ class OperatorFold:
     def _live_status(self, wait: Wait | None) -> str:
         if any(attempt.status == "running" for attempt in self.running.values()):
             return "running"
-        if wait and wait.reason == "paused":
+        if self.paused:
             return "paused"
         return "waiting" if wait or self.items or self.started is not None else "pending"
 
@@ -96,7 +98,7 @@ class OperatorFold:
 
     def _on_usage(self, record: Record) -> None:
         self._on_activity(record)
-        self.usage += record.usage or _NO_USAGE
+        self.usage += record.usage or NO_USAGE
 
     def _on_attempt_wait(self, record: Record) -> None:
         if (attempt := self._on_activity(record)) and attempt.status != "stopping":
@@ -128,27 +130,28 @@ class OperatorFold:
 
     def _on_end(self, record: Record) -> None:
         self._on_attempt_end(record)
-        self._stop_attempts()
+        for attempt in self.running.values():
+            attempt.status = "stopping"
+        self._wanted.clear()
         self.status, self.ended = TERMINAL_STATUS[record.type], record.time
         self.error = record.error or self.error
         self.items = {status: count for status, count in (record.data or {}).get("items", {}).items() if count}
 
     def _on_generation(self, record: Record) -> None:
-        self.generation = (record.data or {})["generation"]
-        self._stop_attempts()
+        self.generation = (record.data or {})["generation"]  # Running attempts go on: it may still want them.
         self._start_afresh()
 
     def _on_wait(self, record: Record) -> None:
         self.wait = msgspec.convert({**(record.data or {}), "since": record.time}, Wait)
 
+    def _on_pause(self, record: Record) -> None:
+        self.paused = record.type == "OperatorPaused"
+        if not self.paused and self.wait and self.wait.reason == "paused":
+            self.wait = None
+
     def _on_escalation(self, record: Record) -> None:
         self.wait = Wait("supervisor", record.time, until=(record.data or {}).get("deadline"))
         self.error = record.error
-
-    def _stop_attempts(self) -> None:
-        for attempt in self.running.values():
-            attempt.status = "stopping"
-        self._wanted.clear()
 
     HANDLERS: dict[RecordType, Callable[["OperatorFold", Record], object]] = {
         "OperatorStarted": _on_start,
@@ -171,5 +174,7 @@ class OperatorFold:
         **dict.fromkeys(TERMINAL_STATUS, _on_end),
         "GenerationStarted": _on_generation,
         "ResourceWaiting": _on_wait,
+        "OperatorPaused": _on_pause,
+        "OperatorResumed": _on_pause,
         "FailureEscalated": _on_escalation,
     }

@@ -51,6 +51,8 @@ class OperatorSnapshot(msgspec.Struct, kw_only=True):
     progress: dict[str, Any] | None
     """The latest that any of its attempts reported."""
     wait: Wait | None
+    paused: bool
+    """It may start nothing more, though some of its work may still be running."""
     attempts: int
     messages: int
     usage: Usage
@@ -155,7 +157,7 @@ class Snapshot(msgspec.Struct, kw_only=True):
     error: Failure | None
     output: Any
     usage: Usage
-    budget: dict[str, Any] | None
+    budget: dict[str, Any]
     totals: Totals
     operators: dict[str, OperatorSnapshot]
     gates: list[Gate]
