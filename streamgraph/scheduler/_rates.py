@@ -33,7 +33,8 @@ class Rate:
     def __init__(self) -> None:
         self.rpm = self.tpm = inf
         self.meter = Meter()
-        self.largest = 0.0  # the biggest charge so far, which bounds what a crash can hide
+        self.largest = 0.0  # the biggest charge asked for so far
+        self.announced = inf  # the biggest that the ledger expects, which bounds what a crash can hide
         self.usual: float | None = None
 
     def guess(self) -> float:
@@ -42,6 +43,10 @@ class Rate:
 
     def opens_at(self, tokens: float) -> float:
         """When an attempt of this size may start. One that is bigger than `tpm` gets a minute to itself."""
+        if self.tpm < inf:
+            self.largest = max(self.largest, tokens)
+            if tokens > self.announced:
+                return inf
         meter = self.meter
         opens = max(meter.request_due, meter.tokens_due)
         excess = sum(meter.tokens.values()) + tokens - self.tpm
@@ -59,7 +64,6 @@ class Rate:
         if self.rpm < inf:
             meter.request_due = _slot(meter.request_due, now) + PACED_MINUTE / self.rpm
         if self.tpm < inf:
-            self.largest = max(self.largest, tokens)
             self._add(tokens, now)
 
     def refund(self, tokens: float, charged_at: float) -> None:

@@ -116,6 +116,8 @@ class Sharing:
     def _remember(self, ledger: Ledger, limits: Limits) -> None:
         self._ledger, self._limits = ledger, limits
         self._stock.sole = ledger.sole == self._host
+        for name in limits.named:
+            self._stock.pools[name].rate.announced = ledger.accounts[name].largest
         if self._stock.sole:
             for workspace in self._stock.workspaces.values():
                 self._allow(workspace, 1)

@@ -85,7 +85,9 @@ def shortage(share: Share) -> Cause:
 def _of_queue(queue: Queue, full: Cause | None, now: float) -> Cause | None:
     if obstacle := queue.head().obstacle(now):
         reason, pool, until = obstacle
-        return shortage(pool) if reason == "permit" else Cause(reason, pool.name, {}, until == inf, until)
+        if reason == "permit":
+            return shortage(pool)
+        return Cause(reason, pool.name, {}, reason == "rate" and not pool.baton.usable, until)
     return full or (shortage(queue.behind) if queue.behind else None)
 
 

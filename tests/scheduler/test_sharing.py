@@ -130,6 +130,18 @@ def test_a_restart_does_not_reset_a_rate(exit_by, rates, allowed):
     assert most_requests(world.times(), 60) <= allowed
 
 
+def test_a_crash_cannot_hide_a_large_charge():
+    world = World(shared=True)
+    for life in ("first", "second"):
+        host = world.host({"api": {"tpm": 1000}}, life)
+        host.submit(1, needs=API, tokens=900)
+        host.grant()  # and dies before it writes again
+        host.kill()
+    world.host({"api": {"tpm": 1000}}).submit(1, needs=API, tokens=900)
+    world.run()
+    assert most_requests(world.times(), 60) == 1
+
+
 def test_a_cooldown_reaches_every_host_and_survives_them():
     world = World(shared=True)
     first, second = world.host({"api": 4}), world.host({"api": 4})
