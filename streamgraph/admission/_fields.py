@@ -18,6 +18,7 @@ _PLAIN_WORDS = {
     "string_type": "expected text",
     "string_pattern_mismatch": "expected a name: not empty, and with no control character",
 }
+_SHORT_FORMS = {"Retry": " or a whole number", "Edge": " or a name", "Workspace": " or a name"}
 _STAND_INS = {"name": "?", "supervisor": {}}
 _WIRING = {"name", "kind", "agent", "inputs"}
 
@@ -53,6 +54,7 @@ def translate(error: ValidationError, roots: Sequence[type[BaseModel]]) -> list[
             violation = Violation("missing_field", path, f"{steps[-1]!r} is required", "Add it.")
         else:
             cause = _PLAIN_WORDS.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
+            cause += _SHORT_FORMS.get(detail.get("ctx", {}).get("class_name", ""), "")
             given = detail["input"]
             shown = f"{given!r:.80}" if isinstance(given, str | float | int | None) else f"a {type(given).__name__}"
             fix = "Put it in quotes, if it is text." if detail["type"] == "string_type" else "Correct the value."

@@ -37,7 +37,7 @@ class GateKeeper:
         old = self._before.get(new.spec.name)
         if old and old.shape.approved and old.spec != new.spec:
             site.reject("gate_redefined", "only a user may redefine a gate", _ASK)
-        elif old and (lost := self._unmatched(old.gates, new.gates)):
+        elif old and (lost := self._lost(old, new)):
             site.reject("gate_bypassed", f"it would no longer wait for gate {lost[0]!r}", _ASK, "inputs")
         elif old and old.gates and _work(old.spec) != _work(new.spec):
             message = f"gate {min(old.gates)!r} guards it, so only a user may change what it does"
@@ -69,12 +69,22 @@ class GateKeeper:
             message = f"gate {min(new.gates)!r} has already asked its question, which was not about agent {agent!r}"
             site.reject("guarded_work_changed", message, "Put a new gate before it.", "inputs")
 
+    def _lost(self, old: Admitted, new: Admitted) -> list[str]:
+        # A join is guarded by no gate, but wiring it past one that feeds it is a way around that gate all the same.
+        fed_before, fed_after = _feeding(old, self._before), _feeding(new, self._after)
+        return self._unmatched(old.gates, new.gates) or self._unmatched(fed_before, fed_after)
+
     def _unmatched(self, wanted: frozenset[str], held: frozenset[str]) -> list[str]:
         """The wanted gates that are not held, and for which no new gate on the same terms stands in."""
         missing = sorted(gate for gate in wanted - held if gate in self._before)  # A user may have dropped some.
         # A gate that is already there has its own subject, so it stands in for no other.
         spare = [_terms(self._after[gate]) for gate in held - wanted if gate not in self._before]
         return [gate for gate in missing if _terms(self._before[gate]) not in spare]
+
+
+def _feeding(operator: Admitted, operators: Mapping[str, Admitted]) -> frozenset[str]:
+    sources = [edge.source for edge in operator.spec.inputs if edge.take != "failure" and edge.source in operators]
+    return frozenset(gate for source in sources for gate in operators[source].gates)
 
 
 def _terms(gate: Admitted) -> tuple[object, ...]:

@@ -40,6 +40,10 @@ class Admitted(msgspec.Struct, frozen=True):
     branch: str | None  # The route branch that it lies on, up to the first join.
     gates: frozenset[str]  # The gates that must have passed something for it to run or give anything.
 
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.effects)
+
 
 def follows(kind: type[Kind], shape: Shape, edge: Edge, delivered: Shape) -> bool:
     """Whether an operator does nothing unless this edge delivers a value."""
@@ -74,7 +78,7 @@ class Resolver:
         self._input = Shape(self._declared(schema, site, "input"))
 
     def resolve(self, spec: OperatorSpec, site: Site) -> Admitted | None:
-        output = spec.output and self._declared(spec.output, site, "output")
+        output = self._declared(spec.output, site, "output")
         draft = OperatorDraft(spec, output, site, self._grants, self._schemas)
         delivered, sources = self._inputs(spec, draft, site)
         kind = self._kind(spec, draft, site)
@@ -84,8 +88,8 @@ class Resolver:
             return None
         inputs = tuple(draft.inputs)
         gates, branch = _UNGUARDED, None
-        for edge, source in zip(spec.inputs, sources, strict=True):
-            if edge.branch or (source and (source.gates or source.branch)):
+        for source in sources:
+            if source and (source.gates or source.branch or source.shape.branches):
                 gates = _inherited_gates(spec, kind, shape, inputs, sources)
                 branch = _branch(spec, sources) if kind.strict or draft.agents else None
                 break
@@ -137,7 +141,7 @@ class Resolver:
             if source is None:
                 delivered.append(draft.deliver(index, edge, self._input, False) if name == INPUT else None)
                 continue
-            delivered.append(draft.deliver(index, edge, source.shape, bool(source.effects)))
+            delivered.append(draft.deliver(index, edge, source.shape, source.has_agent))
             if source.spec.finalizer and not spec.finalizer:
                 message = f"it waits for {name!r}, a finalizer, which runs only once all other work is over"
                 site.reject("finalizer_feeds_work", message, "Make both finalizers, or neither.", f"inputs[{index}]")
@@ -149,7 +153,7 @@ class Resolver:
             site.unknown("kind", spec.kind, self._kinds, "kind")
             return None
         before = len(site.found)
-        given = spec.__pydantic_extra__
+        given, misspelt = spec.__pydantic_extra__, False
         draft.options = None if given else self._default_options.get(kind)
         if draft.options is None:
             try:
@@ -157,11 +161,12 @@ class Resolver:
             except ValidationError as error:
                 for each in translate(error, [kind.options, OperatorSpec]):
                     site.reject(each.code, each.message, each.fix, each.path)
+                    misspelt |= each.code == "unknown_field"
             else:
                 if not given:
                     self._default_options[kind] = draft.options
         # A misspelt `agent` or `inputs` has been reported by now, and would only be counted as missing.
-        if self.check and not any(each.code == "unknown_field" for each in site.found[before:]):
+        if self.check and not misspelt:
             _check_count(len(draft.agents), kind.agents, "agent", spec, site)
             _check_count(len(spec.inputs), kind.inputs, "input", spec, site)
         return kind if len(site.found) == before else None

@@ -224,4 +224,4 @@ class Review:
 
 def _outward(operator: Admitted) -> tuple[object, ...]:
     """All that an operator's consumers derive anything from."""
-    return operator.shape, operator.gates, operator.branch, bool(operator.effects), operator.spec.finalizer
+    return operator.shape, operator.gates, operator.branch, operator.has_agent, operator.spec.finalizer

@@ -21,19 +21,24 @@ _MAX_NESTED_PARTS = 200  # A larger schema counts as unknown inside another, or 
 class Schemas:
     def __init__(self) -> None:
         self._by_text: dict[str, Schema] = {}
+        self._shared_ids: set[int] = set()
         self._answers: dict[tuple[Any, ...], tuple[Any, object]] = {}
 
     def shared(self, schema: Schema) -> Schema:
-        try:
-            return self._by_text.setdefault(repr(schema), schema)
-        except RecursionError:
-            return schema
+        if id(schema) not in self._shared_ids:
+            with suppress(RecursionError):  # `problem` will say so.
+                schema = self._by_text.setdefault(repr(schema), schema)
+                self._shared_ids.add(id(schema))
+        return schema
 
     def problem(self, schema: Schema) -> str | None:
         return self._ask(_problem, schema)
 
     def clash(self, given: Schema | None, wanted: Schema | None) -> str | None:
-        return self._ask(_clash, given, wanted) if given and wanted else None
+        if not given or not wanted:
+            return None
+        known = self._answers.get((_clash, (), id(given), id(wanted)))  # Asked for nearly every edge.
+        return known[0] if known else self._ask(_clash, given, wanted)
 
     def items(self, schema: Schema | None) -> Schema | BadValue | None:
         return self._ask(item_schema, schema)

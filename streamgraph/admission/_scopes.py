@@ -13,6 +13,7 @@ _UNITS = [name for name in Budget.model_fields if name != "on_exhausted"]
 _REQUIRED_OF_MODELS = ("objective", "output", "tools", "budget", "effect")
 _NO_GRANT = AgentGrant()
 
+Powers = tuple[tuple[Effect, ...], tuple[tuple[str, ...], ...]]
 Limits = dict[str, tuple[float, str]]  # By unit: the tightest amount, and whose it is.
 
 
@@ -45,6 +46,7 @@ class Scopes:
         limits = _narrowed({}, _amounts(budget), "the run's")
         root = Scope((), plan.on_failure or "block", plan.tools, plan.effect or "external", limits)
         self._known: dict[str | None, Scope] = {None: root}
+        self._powers: dict[object, Powers] = {}
 
     def of(self, group: str | None) -> Scope:
         if (scope := self._known.get(group)) is None:
@@ -59,14 +61,16 @@ class Scopes:
             )
         return scope
 
-    def powers(self, spec: OperatorSpec, scope: Scope) -> tuple[tuple[Effect, ...], tuple[tuple[str, ...], ...]]:
+    def powers(self, spec: OperatorSpec, scope: Scope) -> Powers:
         """The effect class and the tools of each of an operator's agents."""
+        if (known := self._powers.get(key := (spec.agent, spec.effect, spec.tools, scope.tools))) is not None:
+            return known
         effects, tools = [], []
         for agent in spec.agents:
             grant = self._grants.agents.get(agent, _NO_GRANT)
             effects.append(max(grant.effect, spec.effect, key=EFFECTS.index) if spec.effect else grant.effect)
-            tools.append(grant.tools and _within(_within(grant.tools, scope.tools), spec.tools))
-        return tuple(effects), tuple(tools)
+            tools.append(_within(_within(grant.tools, scope.tools), spec.tools))
+        return self._powers.setdefault(key, (tuple(effects), tuple(tools)))
 
     def check_plan(self, site: Site) -> None:
         plan, agents = self._plan, self._grants.agents

@@ -71,6 +71,11 @@ def in_order(
     ordered: dict[str, OperatorSpec] = {}
     on_cycles: set[str] = set()
     for start in starts:
+        for edge in start.inputs:
+            if edge.source not in ordered and edge.source != INPUT:
+                break
+        else:  # The usual case, which needs no search.
+            ordered[start.name] = start
         if start.name in ordered:
             continue
         trail = {start.name: (start, iter(start.inputs))}

@@ -123,7 +123,7 @@ class Assembly:
     def _add(
         self, kind: str, name: str, agent: object, inputs: Sequence[object], options: Mapping[str, Any]
     ) -> Stream[Any, Any]:
-        path = f"operators[{len(self._operators)}]"
+        path, enlisted = f"operators[{len(self._operators)}]", len(self.agents)
         try:
             given = agent if isinstance(agent, list | tuple) else () if agent is None else (agent,)
             edges = [self._edge(each, f"{path}.inputs[{index}]") for index, each in enumerate(inputs)]
@@ -136,6 +136,9 @@ class Assembly:
             fields.update(name=name, kind=kind, agent=agents[0] if len(agents) == 1 else agents or None, inputs=edges)
             self._operators.append(_validated(OperatorSpec, fields, path))
         except PlanRejected as error:
+            while len(self.agents) > enlisted:
+                self.agents.popitem()
+                self._agent_names.popitem()
             named = [Violation(v.code, v.path, f"operator {name!r:.200}: {v.message}", v.fix) for v in error.violations]
             raise PlanRejected(named) from None
         self._note_type(name, options.get("output"))

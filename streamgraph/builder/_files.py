@@ -55,6 +55,7 @@ def _read(path: str | os.PathLike[str]) -> Document:
         raise PlanRejected([Violation("unreadable_file", str(path), str(error.strerror), "Check the path.")]) from None
     if faults:
         raise PlanRejected([Violation(each.code, f"{path}:{each.line}", each.message, each.fix) for each in faults])
+    document.data.pop("$schema", None)  # Where an editor finds the plan's JSON Schema.
     return document
 
 

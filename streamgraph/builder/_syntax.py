@@ -65,7 +65,7 @@ class Document:
         top = self._open[0]
         if len(top.value) > 1:
             raise Malformed("invalid_syntax", top.lines[1], "a second document begins here", "Keep one plan in a file.")
-        self.data = top.value[0] if top.value else None
+        self.data: Any = top.value[0] if top.value else None
 
     def line_of(self, path: str) -> int:
         """The line of what a path such as `operators[2].agent` names, or of the nearest thing around it."""
@@ -163,6 +163,8 @@ def json_events(text: str) -> Iterator[Event]:
                 yield Event("mapping" if token == "{" else "list", line)
             case "}" | "]":
                 yield Event("end", line)
+            case "NaN" | "Infinity" | "-Infinity":
+                raise Malformed("invalid_syntax", line, f"{token} is not JSON", "Write a finite number.")
             case _:
                 yield Event("text", line, json.loads(token)) if token[0] == '"' else Event("bare", line, token)
 
@@ -170,7 +172,7 @@ def json_events(text: str) -> Iterator[Event]:
 def yaml_events(text: str) -> Iterator[Event]:
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             if (tag := getattr(event, "tag", None)) not in _TAGS:
                 raise Malformed("invalid_syntax", line, f"a plan is plain data, with no tag {tag!r:.80}", "Remove it.")
             if isinstance(event, yaml.ScalarEvent):
@@ -183,7 +185,8 @@ def yaml_events(text: str) -> Iterator[Event]:
                 yield Event("alias", line, event.anchor or "")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        message = ", ".join(filter(None, (error.context, error.problem)))
+        source = "".join(text.splitlines()[line - 1 : line])  # Quoted, it shows a tab or a no-break space.
+        message = f"{error.problem}, in {source!r:.80}"
         raise Malformed("invalid_syntax", line, message, "Indent with spaces, and quote text that has `: `.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
