@@ -1,0 +1,123 @@
+"""A user's code: importing it, and finding its graph, agents and settings. Only commands that need it come here."""
+
+import importlib
+import inspect
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from streamgraph.builder import Graph
+from streamgraph.contract import Kind
+from streamgraph.runtimes import Agent
+from streamgraph.vocabulary.errors import StreamgraphError
+
+_NOT_THE_USERS = (
+    "<",
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    f"{Path(__file__).parents[1]}{os.sep}",
+)
+
+
+def is_python(target: str) -> bool:
+    """Whether this is FILE.py or FILE.py:NAME, rather than a plan file or a module's name."""
+    return split_target(target)[0].lower().endswith(".py")
+
+
+def split_target(target: str) -> tuple[str, str | None]:
+    file, colon, name = target.rpartition(":")
+    return (file, name) if colon and name.isidentifier() else (target, None)
+
+
+class Code:
+    """What a module defines; nothing, if `location` is None."""
+
+    def __init__(self, location: str | None, *, for_graph: bool = False) -> None:
+        self._for_graph = for_graph
+        self._location = location
+        self._names: dict[str, Any] = vars(_import(location)) if location else {}
+
+    def graph(self, name: str | None, called: str | None = None) -> Graph:
+        """The graph in the variable `name`. By default the one with the title `called`, the only one, or `graph`."""
+        graphs = {variable: value for variable, value in self._names.items() if isinstance(value, Graph)}
+        if not graphs:
+            raise StreamgraphError(f"{self._location} defines no graph. Assign an sg.Graph to a top-level name.")
+        if name is None:
+            fitting = {id(graph): variable for variable, graph in graphs.items() if called in (None, graph.name)}
+            name = fitting.popitem()[1] if len(fitting) == 1 else None
+        if (name or "graph") not in graphs:
+            problem = f"has no graph {name!r}" if name else "leaves open which graph is meant"
+            raise StreamgraphError(f"{self._location} {problem}. Add one of these: :{', :'.join(graphs)}")
+        return graphs[name or "graph"]
+
+    def agents(self) -> Mapping[str, Callable[..., Any]]:
+        """Its `agents` dict, or else its public `Agent`s and functions. A plan must not reach a function it imports."""
+        if isinstance(declared := self._names.get("agents"), Mapping):
+            return declared
+        if self._for_graph:  # A graph brings its own functions.
+            return {}
+        return {
+            name: value
+            for name, value in self._names.items()
+            if not name.startswith("_")
+            if isinstance(value, Agent) or (inspect.isfunction(value) and value.__module__ == self._names["__name__"])
+        }
+
+    def kinds(self) -> list[type[Kind]]:
+        classes = (value for value in self._names.values() if inspect.isclass(value) and issubclass(value, Kind))
+        return [kind for kind in classes if hasattr(kind, "name") and not kind.__module__.startswith("streamgraph.")]
+
+    def limits(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._mapping("limits"), **overrides}
+
+    def workspaces(self) -> Mapping[str, Any]:
+        return self._mapping("workspaces")
+
+    def deps(self) -> Any:
+        return self._names.get("deps")
+
+    def _mapping(self, name: str) -> Mapping[str, Any]:
+        value = self._names.get(name, {})
+        if not isinstance(value, Mapping):
+            raise StreamgraphError(f"`{name}` in {self._location} must be a dict, but is a {type(value).__name__}.")
+        return value
+
+
+def _import(location: str) -> ModuleType:
+    """Import a file with its folder on the path, as `python FILE` has it, or a module from the current folder."""
+    file = Path(location).resolve() if is_python(location) else None
+    if file and not file.is_file():
+        raise StreamgraphError(f"there is no file {file}.")
+    sys.path.insert(0, str(file.parent if file else Path.cwd()))
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output is for the result.
+            return _import_file(file) if file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise StreamgraphError(f"cannot load {location}:\n{_explain(error)}") from None
+
+
+def _import_file(file: Path) -> ModuleType:
+    name = f"{file.stem}_" if file.stem in sys.modules else file.stem
+    loader = SourceFileLoader(name, str(file))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _explain(error: BaseException) -> str:
+    """The error, and the last line of the user's that led to it."""
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)
+    ]
+    lines = [] if isinstance(error, SyntaxError) else traceback.format_list(frames[-1:])
+    return "".join(lines + traceback.format_exception_only(error)).rstrip()

@@ -1,0 +1,129 @@
+"""What `run` and `resume` share: host one run, follow it, and say how it came out.
+
+The first Ctrl-C or SIGTERM leaves the host, which suspends the run. The second leaves the process, which is as safe as
+any crash. The handlers are plain ones rather than the event loop's, so that an agent that blocks the loop cannot keep
+them from running.
+"""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout, suppress
+from typing import Any, NoReturn
+
+from streamgraph.cli._code import Code
+from streamgraph.cli._exits import Exit
+from streamgraph.cli._phrases import summary
+from streamgraph.cli._source import Source
+from streamgraph.cli._text import command, one_line, report, report_json, tell, value_text
+from streamgraph.cli._watchers import Watcher, watching
+from streamgraph.host import Host, Run
+from streamgraph.projections import Snapshot, open_runs
+from streamgraph.vocabulary.errors import RunFailed, RunSuspended
+
+POLL_SECONDS = 0.2
+POLL_SECONDS_PER_OPERATOR = 0.0002  # A large graph is drawn less often, rather than run more slowly.
+_SHOW_CURSOR = b"\x1b[?25h\n"
+
+Begin = Callable[[Host], Awaitable[Run[Any]]]
+
+
+def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool) -> NoReturn:
+    """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly."""
+    host = Host(
+        db,
+        limits=code.limits(source.limits),
+        agents=code.agents(),
+        deps=code.deps(),
+        kinds=code.kinds(),
+        workspaces=code.workspaces(),
+        shutdown_grace=grace,
+    )
+    follower = _Follower(db, grace)
+    with redirect_stdout(sys.stderr):  # What agents print must not mix with the result.
+        snapshot = asyncio.run(follower.follow(host, begin))
+    conclude(snapshot, db, as_json, follower.interruption)
+
+
+def conclude(snapshot: Snapshot, db: str, as_json: bool, interruption: int | None = None) -> NoReturn:
+    """Print the result, or why there is none, and exit with the code for that."""
+    if snapshot.ended is not None:
+        tell(one_line(f"Run {snapshot.id} {snapshot.status}: {summary(snapshot, snapshot.ended)}"))
+        if snapshot.error:
+            tell(one_line(f"Error: {snapshot.error}", 2000))
+        if snapshot.totals.failures:
+            tell(f"See what failed with: {command(db, 'show', snapshot.id, '--failures')}")
+    elif snapshot.suspended:
+        tell(f"Suspended. Resume with: {command(db, 'resume', snapshot.id)}")
+    else:
+        tell(f"The run goes on in another process. Follow it with: {command(db, 'resume', snapshot.id)}")
+    if as_json:
+        report_json(snapshot.as_json())
+    elif snapshot.output is not None:
+        report(value_text(snapshot.output, 2))
+    if snapshot.ended is not None:
+        raise SystemExit(Exit[snapshot.status.upper()])
+    raise SystemExit(_exit_on(interruption) if interruption else Exit.PARKED)
+
+
+def _exit_on(signal_number: int) -> Exit:
+    return Exit.TERMINATED if signal_number == signal.SIGTERM else Exit.INTERRUPTED
+
+
+class _Follower:
+    def __init__(self, db: str, grace: float) -> None:
+        self.interruption: int | None = None
+        self._db = db
+        self._grace = grace
+        self._run_id: str | None = None
+
+    async def follow(self, host: Host, begin: Begin) -> Snapshot:
+        self._interrupted: asyncio.Future[None] = asyncio.Future()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        with watching(self._db) as show:
+            async with host:
+                run = await begin(host)
+                self._run_id = run.id
+                snapshot = await self._watch(run, show)
+            if snapshot is None:  # Only the store knows what became of it while the host was leaving.
+                with open_runs(self._db) as store:
+                    snapshot = store.get(run.id).snapshot()
+            show(snapshot)
+        return snapshot
+
+    async def _watch(self, run: Run[Any], show: Watcher) -> Snapshot | None:
+        """The run's last snapshot, or None if it did not get as far as its end."""
+        result = asyncio.ensure_future(run.result())
+        while not (result.done() or self.interruption):
+            snapshot = await run.snapshot()
+            show(snapshot)
+            pause = max(POLL_SECONDS, POLL_SECONDS_PER_OPERATOR * len(snapshot.operators))
+            await asyncio.wait([result, self._interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        if result.cancel():
+            tell(f"Suspending: running work has {self._grace:g} s to finish. Press Ctrl-C again to leave at once.")
+            return None
+        try:
+            with suppress(RunFailed):
+                result.result()
+        except RunSuspended as error:
+            tell(f"Error: {error}")
+            return None
+        return await run.snapshot()
+
+    def _on_signal(self, number: int, _frame: Any) -> None:
+        if self.interruption is None:
+            self.interruption = number
+            with suppress(RuntimeError):  # The loop has closed, and only printing is left to do.
+                self._interrupted.get_loop().call_soon_threadsafe(self._interrupted.set_result, None)
+            return
+        # Written past Python's buffers, whose locks the interrupted code may hold.
+        with suppress(OSError):
+            if os.isatty(2):
+                os.write(2, _SHOW_CURSOR)
+            if self._run_id:
+                hint = one_line(f"Left at once. Resume with: {command(self._db, 'resume', self._run_id)}", 5000)
+                os.write(2, f"{hint}\n".encode())
+        os._exit(_exit_on(number))

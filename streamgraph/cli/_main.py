@@ -1,0 +1,53 @@
+"""The group of commands, and the one place where an error becomes a message and an exit code."""
+
+import io
+import os
+import sys
+from typing import Any
+
+import click
+
+from streamgraph.cli._audit import audit
+from streamgraph.cli._check import check
+from streamgraph.cli._control import control
+from streamgraph.cli._draw import draw
+from streamgraph.cli._exits import Exit
+from streamgraph.cli._replay import replay
+from streamgraph.cli._resume import resume
+from streamgraph.cli._run import run
+from streamgraph.cli._runs import runs
+from streamgraph.cli._schema import schema
+from streamgraph.cli._show import show
+from streamgraph.cli._text import tell
+from streamgraph.cli._upkeep import archive, delete, verify
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from streamgraph.vocabulary.errors import PlanRejected, RunSuspended, StreamgraphError
+
+        try:
+            return super().invoke(ctx)
+        except StreamgraphError as error:
+            tell(f"Error: {error}")
+            ctx.exit({PlanRejected: Exit.REJECTED, RunSuspended: Exit.PARKED}.get(type(error), Exit.BAD_INPUT))
+        except KeyboardInterrupt:
+            ctx.exit(Exit.INTERRUPTED)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would complain.
+            ctx.exit(Exit.CLOSED_PIPE)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, resume, runs, show, control, audit, replay, check, draw, schema, verify, archive, delete],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="streamgraph")
+def main() -> None:
+    """Run graphs of agents durably, steer them, and read what they did."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

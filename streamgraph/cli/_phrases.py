@@ -1,0 +1,146 @@
+"""A snapshot in words, for the terminal's view and a pipe's lines alike. They are not yet safe to print."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from streamgraph.cli._text import command, count, duration, moment, place, value_text
+from streamgraph.projections import OperatorSnapshot, Snapshot, Wait
+from streamgraph.vocabulary.outcomes import Usage
+
+_WAITS = {
+    "permit": "waits for a permit",
+    "rate": "waits for the rate limit",
+    "cooldown": "waits for the cooldown",
+    "budget": "waits for the budget",
+    "paused": "paused",
+    "backpressure": "waits for room downstream",
+    "backlog": "waits for the supervisor to catch up",
+    "retry": "waits to retry",
+    "gate": "waits for an answer",
+    "outcome_unknown": "waits to be told the outcome",
+    "supervisor": "waits for the supervisor",
+}
+
+
+class Question(NamedTuple):
+    """Something that waits for a user."""
+
+    title: str
+    detail: str
+    answer: str  # The command.
+    alternatives: str
+
+
+def run_status(snapshot: Snapshot) -> str:
+    return "suspended" if snapshot.suspended else snapshot.status
+
+
+def summary(snapshot: Snapshot, now: float) -> str:
+    totals = snapshot.totals
+    return listing(
+        duration((snapshot.ended or now) - (snapshot.started or now)),
+        count(totals.attempts, "attempt"),
+        totals.failures and count(totals.failures, "failure"),
+        spending(snapshot.usage),
+    )
+
+
+def spending(usage: Usage) -> str:
+    return listing(
+        usage.tokens and count(usage.tokens, "token"),
+        usage.tool_calls and count(usage.tool_calls, "tool call"),
+        usage.usd and f"${usage.usd:,.4f}",
+    )
+
+
+def progress(operator: OperatorSnapshot) -> tuple[float, float | None] | None:
+    """How much is done, and of how much: by its items if it has any, or else by its agent's own report."""
+    if operator.items or operator.expected is not None:
+        return sum(operator.items.values()), operator.expected
+    reported = operator.progress or {}
+    return (reported["done"], reported.get("total")) if "done" in reported and not operator.ended else None
+
+
+def fraction(operator: OperatorSnapshot) -> str:
+    return "/".join(f"{number:,.10g}" for number in progress(operator) or () if number is not None)
+
+
+def activity(operator: OperatorSnapshot, now: float) -> str:
+    """What else there is to say of an operator, beside its status and progress."""
+    stopping = sum(attempt.status == "stopping" for attempt in operator.running)
+    running = len(operator.running) - stopping
+    return listing(
+        running and operator.running[-1].key is not None and f"{running:,} running",
+        stopping and f"{stopping:,} stopping",
+        *(f"{number:,} {status}" for status, number in operator.items.items() if status != "completed"),
+        operator.messages and count(operator.messages, "message"),
+        spending(operator.usage),
+        running and (operator.progress or {}).get("message"),
+        "paused" if operator.paused and running else operator.wait and _wait(operator.wait, now),
+        operator.error and (operator.error.message if _is_its_own(operator) else str(operator.error)),
+    )
+
+
+def _is_its_own(operator: OperatorSnapshot) -> bool:
+    return operator.error is not None and (operator.error.operator, operator.error.key) == (operator.name, None)
+
+
+def _wait(wait: Wait, now: float) -> str:
+    words = _WAITS.get(wait.reason, wait.reason)
+    if wait.resource:
+        words += f" ({wait.resource}, held by {', '.join(wait.holders[:3])})" if wait.holders else f" ({wait.resource})"
+    return f"{words} for {duration(wait.until - now)}" if wait.until and wait.until > now else words
+
+
+def open_questions(snapshot: Snapshot) -> int:
+    return len(snapshot.gates) + len(snapshot.unknown_outcomes) + len(snapshot.held_budgets)
+
+
+def questions(snapshot: Snapshot, db: str) -> Iterator[Question]:
+    def control(*words: str) -> str:
+        return command(db, "control", snapshot.id, *words) if snapshot.ended is None else ""
+
+    for gate in snapshot.gates:
+        title = listing(
+            f"{place(gate.operator, gate.key)} asks: {gate.prompt or f'approve this {gate.topic}?'}",
+            gate.approvers and f"for {' or '.join(gate.approvers)}",
+            gate.deadline and f"by {moment(gate.deadline)}",
+        )
+        yield Question(title, value_text(gate.subject), control("approve", gate.id), "reject, or supply with a value")
+    for unknown in snapshot.unknown_outcomes:
+        item = ["--item", unknown.key] if unknown.key else []
+        yield Question(
+            f"{place(unknown.operator, unknown.key)} has an unknown outcome: did it happen?",
+            listing(*unknown.effects, unknown.error and unknown.error.message),
+            control("resolve", unknown.operator or "", "completed", *item),
+            "failed, or retry",
+        )
+    for held in snapshot.held_budgets:
+        kind, _, name = held.scope.partition(" ")
+        yield Question(
+            f"the budget of {held.scope} is spent",
+            f"{held.spent:,.10g} of {held.limit:,.10g} {held.unit}",
+            control("budget", f"{held.unit}={2 * held.limit:.15g}", *([f"--{kind}", name] if name else [])),
+            "any other amount",
+        )
+
+
+def controls_text(controls: list[dict[str, Any]]) -> str:
+    """A batch of controls with their arguments, and without what the audit trail shows apart."""
+    return "; ".join(
+        " ".join(
+            [
+                str(control.get("type")),
+                *(
+                    f"{name}={value_text(value)}"
+                    for name, value in control.items()
+                    if name not in ("type", "reason", "evidence")
+                ),
+            ]
+        )
+        for control in controls
+    )
+
+
+def listing(*parts: object) -> str:
+    return ", ".join(str(part) for part in parts if part)

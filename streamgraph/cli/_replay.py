@@ -1,0 +1,33 @@
+"""`streamgraph replay`: check that a run's logged inputs still give its logged records."""
+
+import click
+
+from streamgraph.cli._exits import Exit
+from streamgraph.cli._options import db_option, json_option, kinds_option
+from streamgraph.cli._text import count, report, report_json
+
+
+@click.command()
+@click.argument("run")
+@kinds_option
+@db_option
+@json_option
+def replay(run: str, kinds: str | None, db: str, as_json: bool) -> None:
+    """Rebuild a run's records, calling no agent, and compare."""
+    from streamgraph.cli._code import Code
+    from streamgraph.log import open_store
+    from streamgraph.replay import replay
+    from streamgraph.vocabulary.errors import ReplayDiverged
+
+    verified = divergence = None
+    with open_store(db) as store:
+        try:
+            verified = replay(store, run, kinds=Code(kinds).kinds())
+        except ReplayDiverged as error:
+            divergence = str(error)
+    if as_json:
+        report_json({"id": run, "matches": divergence is None, "records": verified, "divergence": divergence})
+    else:
+        report(f"Diverged: {divergence}" if verified is None else f"Replayed {count(verified, 'record')}: all match.")
+    if divergence is not None:
+        raise SystemExit(Exit.FAILED)

@@ -1,0 +1,38 @@
+"""`streamgraph resume`: go on with a run, on its stored plan and today's code."""
+
+from typing import Any
+
+import click
+
+from streamgraph.cli import _options as options
+
+
+@click.command()
+@click.argument("run")
+@click.argument("file", required=False)
+@options.agents_option
+@options.limit_option
+@options.grace_option
+@options.db_option
+@options.json_option
+def resume(
+    run: str, file: str | None, agents: str | None, limits: dict[str, Any], grace: float, db: str, as_json: bool
+) -> None:
+    """Go on with a suspended run and print its result.
+
+    It finds the code that the run was started with. If that has moved, give FILE[:NAME] or --agents.
+    """
+    from streamgraph.cli._drive import conclude, drive
+    from streamgraph.cli._source import Source
+    from streamgraph.projections import open_runs
+
+    db = options.full_path(db)
+    with open_runs(db) as store:
+        stored = store.get(run)
+        info = stored.info()
+        if info.ended is not None:
+            conclude(stored.snapshot(), db, as_json)
+    source = Source.recall(info, Source.of(file, agents, limits))
+    code = source.load()
+    graph = code.graph(source.variable, info.graph) if source.graph else None
+    drive(lambda host: host.resume(run, graph), source, code, db, grace, as_json)

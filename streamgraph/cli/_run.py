@@ -1,0 +1,100 @@
+"""`streamgraph run`: start a graph and follow it."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from streamgraph.cli import _options as options
+
+if TYPE_CHECKING:
+    from streamgraph.host import Host, Run
+    from streamgraph.vocabulary.plans import Budget
+
+
+@click.command()
+@click.argument("file")
+@click.argument("input", required=False)
+@click.option("--input-file", metavar="PATH", help="Read the input from this file, or from standard input for -.")
+@options.agents_option
+@click.option("--id", metavar="ID", help="The run's id. The same id again resumes that run, or gives its result.")
+@options.limit_option
+@click.option(
+    "--budget",
+    multiple=True,
+    metavar="UNIT=N",
+    callback=options.to_settings,
+    help="The most to spend, such as tokens=50000 or usd=2. Repeatable.",
+)
+@click.option(
+    "--context",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=options.to_settings,
+    help="An entry of the run's context, for the operators that the plan lets see it. Repeatable.",
+)
+@click.option("--owner", metavar="NAME", help="The conversation or tenant that the run belongs to.")
+@options.label_option
+@options.grace_option
+@options.db_option
+@options.json_option
+def run(
+    file: str,
+    input: str | None,
+    input_file: str | None,
+    agents: str | None,
+    id: str | None,
+    limits: dict[str, Any],
+    budget: dict[str, Any],
+    context: dict[str, Any],
+    owner: str | None,
+    labels: dict[str, str],
+    grace: float,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Run a graph and print its result.
+
+    FILE is a Python file that defines a graph, FILE.py:NAME if it has several, or a plan in JSON or YAML.
+    INPUT is JSON, or else text. Ctrl-C suspends the run.
+    """
+    from streamgraph.builder import load_plan, locate
+    from streamgraph.cli._code import is_python
+    from streamgraph.cli._drive import drive
+    from streamgraph.cli._source import Source
+    from streamgraph.vocabulary.errors import PlanRejected, RunConflict
+
+    value, terms, db = _input(input, input_file), _budget(budget), options.full_path(db)
+    source = Source.of(file if is_python(file) else None, agents, limits)
+    code = source.load()
+    plan = code.graph(source.variable) if source.graph else load_plan(file)
+
+    async def start(host: "Host") -> "Run[Any]":
+        try:
+            return await host.start(
+                plan, value, id=id, budget=terms, context=context, owner=owner, labels=labels, source=source.as_text()
+            )
+        except PlanRejected as error:
+            raise error if source.graph or isinstance(error, RunConflict) else locate(file, error) from None
+
+    drive(start, source, code, db, grace, as_json)
+
+
+def _budget(amounts: dict[str, Any]) -> "Budget | None":
+    from pydantic import ValidationError
+
+    from streamgraph.admission import violations_of
+    from streamgraph.vocabulary.plans import Budget
+
+    try:
+        return Budget.model_validate(amounts) if amounts else None
+    except ValidationError as error:
+        raise click.BadParameter(" ".join(map(str, violations_of(error))), param_hint="--budget") from None
+
+
+def _input(argument: str | None, file: str | None) -> Any:
+    if file is None:
+        return None if argument is None else options.json_or_text(argument)
+    if argument is not None:
+        raise click.UsageError("give the input as an argument or with --input-file, not both.")
+    text = options.read_text(file)
+    return options.parse_json(text, file) if file.lower().endswith(".json") else options.json_or_text(text)

@@ -1,0 +1,92 @@
+"""`streamgraph show`: one run, from its records alone."""
+
+import sys
+import time
+from collections.abc import Iterator
+from textwrap import indent
+from typing import TYPE_CHECKING
+
+import click
+
+from streamgraph.cli._options import db_option, full_path, json_option
+from streamgraph.cli._text import command, count, one_line, report, report_json, value_text
+
+if TYPE_CHECKING:
+    from streamgraph.projections import Snapshot, StoredRun
+
+ROWS = 60
+QUESTIONS = 10
+
+
+@click.command()
+@click.argument("run")
+@click.option("--at", type=int, metavar="POSITION", help="As it was just after this record.")
+@click.option("--all", "everything", is_flag=True, help="Leave out no operator or question.")
+@click.option("--failures", is_flag=True, help="List each failure instead, with its traceback.")
+@db_option
+@json_option
+def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as_json: bool) -> None:
+    """Show a run: its operators, what they wait for, and its result."""
+    from streamgraph.projections import open_runs
+
+    with open_runs(db) as store:
+        stored = store.get(run)
+        snapshot = stored.snapshot(at)
+        if failures:
+            _list_failures(stored, snapshot.position, as_json)
+        elif as_json:
+            report_json(snapshot.as_json())
+        else:
+            _draw(snapshot, full_path(db), everything, present=at is None)
+
+
+def _draw(snapshot: "Snapshot", db: str, everything: bool, *, present: bool) -> None:
+    from streamgraph.cli._view import out_width, print_out, run_view
+
+    now = time.time() if present and not snapshot.suspended else snapshot.updated or 0.0
+    rows, questions = (sys.maxsize, sys.maxsize) if everything else (ROWS, QUESTIONS)
+    print_out(run_view(snapshot, db, now, rows=rows, questions=questions, width=out_width()))
+    if notes := [one_line(note, 1000) for note in _notes(snapshot, db)]:
+        report("\n".join(["", *notes]))
+    if snapshot.output is not None:
+        report(f"\nResult:\n{indent(value_text(snapshot.output, 2), '  ')}")
+
+
+def _notes(snapshot: "Snapshot", db: str) -> Iterator[str]:
+    from streamgraph.cli._phrases import controls_text, listing, spending
+
+    if snapshot.budget.keys() - {"activations"}:  # Every run has that one.
+        yield "Budget: " + listing(*(f"{unit}={amount}" for unit, amount in snapshot.budget.items()))
+    if supervisor := snapshot.supervisor:
+        state = (supervisor.status, count(supervisor.turns, "turn"), spending(supervisor.usage))
+        yield "Supervisor: " + listing(supervisor.agent, *state, supervisor.reason, supervisor.error)
+    for batch in snapshot.controls:
+        verdict = "" if batch.applied else f" (refused: {batch.refusal})"
+        yield f"Control #{batch.position} by {batch.actor}: {one_line(controls_text(batch.controls))}{verdict}"
+    if snapshot.partial_report:
+        yield f"Partial result: {value_text(snapshot.partial_report.value)}"
+    if snapshot.error:
+        yield f"Error: {snapshot.error}"
+    if snapshot.parked:
+        yield f"Parked: {snapshot.parked}"
+    if snapshot.suspended:
+        yield f"Resume it with: {command(db, 'resume', snapshot.id)}"
+
+
+def _list_failures(run: "StoredRun", last: int, as_json: bool) -> None:
+    # An operator with `items` only repeats the failure of one of them.
+    records = [
+        record
+        for record in run.records()
+        if record.type in ("AttemptFailed", "ItemFailed", "OperatorFailed", "StepEnded")
+        and record.error
+        and record.position <= last
+        and not record.data.get("items", {}).get("failed")
+    ]
+    if as_json:
+        report_json([record.as_json() for record in records])
+        return
+    for record in records:
+        report(one_line(f"#{record.position} {record.type} {record.error}", 2000))
+        if trace := record.data.get("trace"):
+            report(indent(trace, "    "))

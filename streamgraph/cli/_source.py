@@ -1,0 +1,54 @@
+"""Where a run's code is. `run` stores this with the run, so that `resume` can find the code again."""
+
+import os
+from typing import Any, Self
+
+import click
+import msgspec
+
+from streamgraph.cli._code import Code, is_python, split_target
+from streamgraph.log import RunInfo
+
+
+class Source(msgspec.Struct, omit_defaults=True):
+    folder: str
+    """Where the run was started, which is what its relative paths mean."""
+    graph: str | None = None
+    """FILE or FILE:NAME."""
+    agents: str | None = None
+    """A file or a module, for a run of a plan file."""
+    limits: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, graph: str | None, agents: str | None, limits: dict[str, Any]) -> Self:
+        """From what was typed in the current folder."""
+        if graph and agents:
+            raise click.UsageError("--agents is for plan files. A Python graph brings its own agents.")
+        if graph and not is_python(graph):
+            raise click.UsageError(f"expected FILE.py or FILE.py:NAME, but got {graph!r}. For agents, use --agents.")
+        graph, agents = (os.path.abspath(each) if each and is_python(each) else each for each in (graph, agents))
+        return cls(os.getcwd(), graph, agents, limits)
+
+    @classmethod
+    def recall(cls, info: RunInfo, typed: Self) -> Self:
+        """What was stored with the run, if the command line started it, with what was typed now laid over it."""
+        try:
+            stored = msgspec.json.decode(info.source or "", type=cls)
+        except msgspec.DecodeError:
+            return typed
+        code = typed if typed.graph or typed.agents else stored
+        is_module = typed.agents and not is_python(typed.agents)  # Which is looked for in the current folder.
+        return cls((typed if is_module else stored).folder, code.graph, code.agents, stored.limits | typed.limits)
+
+    def as_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @property
+    def variable(self) -> str | None:
+        return split_target(self.graph)[1] if self.graph else None
+
+    def load(self) -> Code:
+        """Go to the run's folder if it is still there, and import the code."""
+        if os.path.isdir(self.folder):
+            os.chdir(self.folder)
+        return Code(split_target(self.graph)[0], for_graph=True) if self.graph else Code(self.agents)
