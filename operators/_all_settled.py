@@ -10,6 +10,7 @@ from streamgraph.operators._joins import Join, JoinOptions
 class AllSettled(Join):
     name = "all_settled"
     options = JoinOptions
+    waits_for_all = True
 
     @classmethod
     def shape(cls, draft: Draft) -> Shape:
@@ -17,7 +18,7 @@ class AllSettled(Join):
 
     @classmethod
     def annotation(cls, returns: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        return list[Outcome[one_of(inputs)]]  # type: ignore[misc, valid-type]
+        return list[Outcome[one_of(inputs)]]  # type: ignore[misc]
 
     def on_arrival(self, op: Operator, source: Input, item: Item | None) -> None:
         if op.open_inputs:

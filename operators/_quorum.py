@@ -90,7 +90,7 @@ class Quorum(Join):
 
     @classmethod
     def annotation(cls, returns: Sequence[Any], inputs: Sequence[Any]) -> Any:
-        return list[one_of(inputs)]  # type: ignore[misc, valid-type]
+        return list[one_of(inputs)]  # type: ignore[misc]
 
     def on_start(self, op: Operator) -> None:
         self.left = {source.index: 1 for source in op.inputs if not source.many}
@@ -112,11 +112,12 @@ class Quorum(Join):
             if cell and index not in tally.counted and len(tally.best) < op.options.k:
                 tally.counted.append(index)
                 tally.count(op, cell)
-        if all(cell and cell.status == "skipped" for cell in cells):
-            op.give(Item(key, "skipped"))  # Filtered out before any judge saw it, which is no failure.
-        elif all(cell is None or cell.status == "skipped" for cell in cells) or not tally.decide(
-            op, key, cells.count(None)
-        ):
+        # An item that every input skipped was filtered out before any judge saw it, which is no failure.
+        if all(cell is None or cell.status == "skipped" for cell in cells):
+            if None in cells:
+                return False
+            op.give(Item(key, "skipped"))
+        elif not tally.decide(op, key, cells.count(None)):
             return False
         del self.tallies[key.text]
         return True

@@ -57,7 +57,7 @@ def _past(operator: Admitted, itself: int, pasts: dict[str, _Past]) -> _Past:
     at_start = at_end = 0
     choices: frozenset[tuple[str, str]] = frozenset()
     # A join may fire on any one of its inputs, so it vouches only for what all of them do.
-    needs_all = operator.kind.strict
+    needs_all = operator.kind.strict or (operator.kind.waits_for_all and not operator.shape.many)
     promises = []
     for edge, delivered in zip(operator.spec.inputs, operator.inputs, strict=True):
         if (source := pasts.get(edge.source)) is None:

@@ -117,6 +117,7 @@ class Kind(msgspec.Struct):
     agents: ClassVar[tuple[int, int | None]] = (1, 1)  # The fewest and the most that it takes.
     inputs: ClassVar[tuple[int, int | None]] = (1, None)
     strict: ClassVar[bool] = False  # It neither runs nor gives anything for an input or item that was skipped.
+    waits_for_all: ClassVar[bool] = False  # Single-valued, it gives nothing until all its inputs have ended.
 
     @classmethod
     def shape(cls, draft: Draft) -> Shape:

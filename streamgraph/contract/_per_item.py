@@ -59,7 +59,6 @@ class PerItem(Kind):
             self._try_row(op, item.key)
 
     def on_size(self, op: Operator, source: Input) -> None:
-        # Inputs that pair on an explicit key have no size until they end, and their union may be larger than each.
         sizes = {other.size for other in op.inputs if other.many}
         if not self.sized and source.size is not None and len(sizes) == 1:
             self.sized = True

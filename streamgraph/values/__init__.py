@@ -10,7 +10,7 @@ from streamgraph.values._encode import encode
 from streamgraph.values._refs import NOTHING, Fetch, Ref, list_of, pick, plain, pointers, record_of, split, stow
 from streamgraph.values._schemas import item_schema, schema_at, schemas_clash
 from streamgraph.values._validation import schema_problem, validator
-from streamgraph.values._views import fingerprint, jsonable
+from streamgraph.values._views import fingerprint, jsonable, storable
 
 __all__ = [
     "NOTHING",
@@ -31,6 +31,7 @@ __all__ = [
     "schema_problem",
     "schemas_clash",
     "split",
+    "storable",
     "stow",
     "validator",
 ]

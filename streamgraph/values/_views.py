@@ -70,3 +70,8 @@ def as_json(value: Any, *, keep_numbers: bool = False) -> Any:
         case timedelta():
             return to_builtins(value)
     return as_json(str(value))
+
+
+def storable(text: str) -> str:
+    """Text that a record's own fields can hold. Unlike values, they cannot keep the lone surrogates of a file name."""
+    return text.encode(errors="backslashreplace").decode()

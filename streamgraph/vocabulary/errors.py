@@ -55,7 +55,7 @@ class RunNotFound(StreamgraphError, LookupError):
     """The store has no run with this id."""
 
 
-class RunConflict(StreamgraphError):
+class RunConflict(PlanRejected):
     """The id belongs to a run that was started with another plan or input."""
 
 

@@ -35,8 +35,8 @@ class Resumed(_Fact, tag=2):
     """A new coordinator has the run: whatever was in flight is lost."""
 
 
-class TimerFired(_Fact, tag=3):
-    timer: int
+class Ticked(_Fact, tag=3):
+    """Only time has passed."""
 
 
 class Controlled(_Fact, tag=4):
@@ -47,10 +47,9 @@ class Controlled(_Fact, tag=4):
 
 
 class TurnEnded(_Fact, tag=5):
-    turn: int
+    wake: int  # The position of its `SupervisorWoken` record.
     read: int  # The position up to which the supervisor has seen the signals.
     error: Failure | None = None
-    usage: Usage | None = None
 
 
 # From the scheduler.
@@ -105,11 +104,14 @@ class Progressed(AttemptFact, tag=25):
 
 
 class Used(AttemptFact, tag=26):
+    """A supervisor's turn reports this too, under the position of its wake."""
+
     usage: Usage
 
 
 class Checkpointed(AttemptFact, tag=27):
     value: bytes
+    emitted: int  # How many of the work's messages lie before it.
 
 
 class EffectBegun(AttemptFact, tag=28):
@@ -137,7 +139,7 @@ Fact = (
     Started
     | Suspended
     | Resumed
-    | TimerFired
+    | Ticked
     | Controlled
     | TurnEnded
     | Granted

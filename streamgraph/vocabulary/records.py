@@ -12,19 +12,19 @@ from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
 
 RecordType = Literal[
     # The run.
-    "RunStarted",  # value: the input. data: graph, budget?
+    "RunStarted",  # value: the input. data: graph, budget
     "PlanAdmitted",  # value: the plan. data: revision (1)
     "PlanRevised",  # data: revision, change (a `Revision` as data)
     "RunSuspended",  # data: reason
     "RunResumed",
     "GraphQuiescent",  # Nothing moves without outside help. data: waiting_for (sorted; empty if all has settled)
     "RunClosing",  # status; error?
-    "RunEnded",  # status; value?; error?; usage: the total. data: failures, unknown_outcomes?
+    "RunEnded",  # status; value?; error?; usage. data: failures, unknown_outcomes, results (operators), revision
     # An attempt. Every later record of it has its OperatorStarted as first cause.
     "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile
     "MessageProduced",  # value. data: message (its key)
     "ProgressUpdated",  # data: done?, total?, message?
-    "UsageReported",  # usage: an increment. These, with those of TurnEnded, sum to the run's total.
+    "UsageReported",  # usage: an increment. These sum to the run's total. No operator: the supervisor's.
     "CheckpointSaved",  # value
     "EffectCommitted",  # data: label
     "MilestoneReached",  # value
@@ -34,7 +34,7 @@ RecordType = Literal[
     "AttemptContinued",
     # The end of an attempt whose work goes on, or had already been cancelled. usage: that attempt's total.
     "AttemptFailed",  # error. data: trace?, retry_at?
-    "AttemptLost",  # data: reason (crash, suspended, restarted)
+    "AttemptLost",  # data: reason (crash, suspended)
     "AttemptDiscarded",  # It had been told to stop, and now has. value?; error?. data?: abandoned
     # The end of a piece of work whose outcome is not itself an output, such as a loop's round.
     "StepEnded",  # status; value?; error?; usage?. data?: step, trace, reused
@@ -70,12 +70,14 @@ RecordType = Literal[
     # Steering.
     "ControlApplied",  # data: key, controls (as data; a `value` in one is a reference). causes: its evidence
     "ControlRefused",  # data: key, controls, refusal, violations?
+    "OperatorPaused",  # One for each operator that a pause reaches. data: version
+    "OperatorResumed",  # data?: version
     "AdviceUndelivered",  # data: text. causes: the control
     "FailureEscalated",  # error. data: deadline
     "VerdictReached",  # data: verdict
     "ReviewDue",
     "SupervisorWoken",  # data: turn, delivery, after (it covers the signals past this position), quiescent
-    "TurnEnded",  # error?; usage?. data: turn, fallback?
+    "TurnEnded",  # error?. data: turn, fallback?
     "SupervisorRetired",  # data: reason
 ]
 

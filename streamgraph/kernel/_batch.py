@@ -1,0 +1,84 @@
+"""What the rules for controls share while a batch is being checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from streamgraph.admission import Admitted
+from streamgraph.contract import Ref
+from streamgraph.kernel import _work
+from streamgraph.kernel._lifecycle import Work
+from streamgraph.kernel._node import Node
+from streamgraph.vocabulary.outcomes import Actor
+from streamgraph.vocabulary.plans import Schema
+
+if TYPE_CHECKING:
+    from streamgraph.kernel._kernel import Kernel
+
+Action = Callable[[], None]
+
+
+class Refusal(Exception):
+    def __init__(self, reason: str, violations: list[dict[str, Any]] | None = None) -> None:
+        self.reason = reason
+        self.violations = violations
+
+
+def listing(names: Iterable[str]) -> str:
+    shown = list(islice(names, 11))
+    return ", ".join(shown[:10] + ["..."] * (len(shown) > 10)) or "none"
+
+
+class Batch:
+    def __init__(self, kernel: Kernel, actor: Actor) -> None:
+        self.kernel = kernel
+        self.actor = actor
+        self.by_user = actor.kind == "user"
+        self.revised: dict[str, Admitted | None] = {}  # What the batch adds, replaces or (None) removes.
+        self.cancelled: set[str] = set()
+        self._claimed: set[object] = set()
+
+    def is_new(self, name: str) -> bool:
+        return self.revised.get(name) is not None
+
+    def node(self, name: str) -> Node:
+        """An operator that the batch's revision leaves as it is."""
+        nodes = self.kernel.nodes
+        if name in self.revised:
+            raise Refusal(f"this batch also revises {name!r}; send the control after the revision")
+        if name not in nodes:
+            near = get_close_matches(name, list(islice(nodes, 2000)), 3)
+            raise Refusal(
+                f"there is no operator {name!r}; {'did you mean' if near else 'there are'} {listing(near or nodes)}"
+            )
+        return nodes[name]
+
+    def live_node(self, name: str) -> Node:
+        node = self.node(name)
+        if node.end:
+            raise Refusal(
+                f"{name!r} ended as {node.end.status} at position {node.end.cause}; "
+                "retry_operator or invalidate_result would run it again"
+            )
+        return node
+
+    def works(self, node: Node, key: str | None) -> list[Work]:
+        if key is not None and key not in node.works:
+            raise Refusal(f"{node.name!r} has no work for item {key!r}; it has {listing(filter(None, node.works))}")
+        return _work.select(node, key)
+
+    def spare_gate(self, node: Node) -> None:
+        if node.admitted.shape.approved and not self.by_user:
+            raise Refusal(f"{node.name!r} is a gate, and only a user may drop one; ask one")
+
+    def check_fit(self, value: Ref, schema: Schema | None, what: str) -> None:
+        if misfit := self.kernel.verdicts.misfit(value, schema):
+            raise Refusal(f"{what} does not fit: {misfit}")
+
+    def claim(self, subject: object, what: str) -> None:
+        if subject in self._claimed:
+            raise Refusal(f"this batch decides {what} twice")
+        self._claimed.add(subject)

@@ -1,0 +1,300 @@
+"""Budgets: reserve before a start, settle from reported usage, return what is unused.
+
+A run, each group and each operator may have an account, and an attempt draws on all that enclose it. An account that
+cannot pay for the next attempt makes work wait while any reservation may still come back. After that it is exhausted:
+a group's or operator's remaining work fails, and the run's own account ends the run once nothing else can move.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from streamgraph.admission import Admitted
+from streamgraph.kernel import _attempts, _closing, _work
+from streamgraph.kernel._lifecycle import Attempt
+from streamgraph.vocabulary.outcomes import POLICY, Failure, Usage
+from streamgraph.vocabulary.plans import Budget
+
+if TYPE_CHECKING:
+    from streamgraph.kernel._kernel import Kernel
+    from streamgraph.kernel._node import Node
+
+RUN = "run"
+REPORTED = ("tokens", "usd", "tool_calls")
+UNITS = (*REPORTED, "compute_seconds")
+SLACK = 1e-9  # Ten times 0.1 must fit in 1.0.
+WARN_AT = 0.8
+WAKE_AT_ONCE = 64  # Reconsidering every starved operator at each settlement would cost their number squared.
+
+Amounts = defaultdict[str, float]
+
+
+class Account:
+    opened: float | None = None  # When its wall clock began.
+    overdue = False
+    timer = 0
+    running = 0
+
+    def __init__(self, scope: str, terms: dict[str, Any]) -> None:
+        self.scope = scope
+        self.spent: Amounts = defaultdict(float)
+        self.reserved: Amounts = defaultdict(float)
+        self.set_terms(terms)
+
+    def set_terms(self, terms: dict[str, Any]) -> None:
+        self.terms = terms  # A `Budget` as data.
+        self.limits: dict[str, float] = {unit: terms[unit] for unit in UNITS if unit in terms}
+        self.holds = terms.get("on_exhausted") == "hold"
+        self.reported: set[tuple[str, str]] = set()  # What has been recorded under these terms.
+
+
+class Reservation(msgspec.Struct):
+    accounts: tuple[Account, ...]
+    amounts: dict[str, float]  # What is still set aside.
+    probe: bool  # It is the attempt from which its agent's cost will be learned.
+
+
+class Budgets:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.run = Account(RUN, kernel.topology.budget.as_data())
+        self.usage = Usage()
+        self.activations = 0
+        self.accounts = {RUN: self.run}
+        for name, group in (kernel.topology.plan.groups or {}).items():
+            if group.budget:
+                self.accounts[f"group {name}"] = Account(f"group {name}", group.budget.as_data())
+        self._spent: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))  # By operator.
+        self._largest: dict[str, dict[str, float]] = {}  # The dearest attempt so far, by agent.
+        self._probing: set[str] = set()
+        self._starved: dict[Node, None] = {}
+
+    def accounts_of(self, admitted: Admitted) -> tuple[Account, ...]:
+        """The accounts that can hold an operator back. Nothing holds back a finalizer."""
+        spec = admitted.spec
+        if spec.budget and (scope := f"operator {spec.name}") not in self.accounts:
+            self.accounts[scope] = Account(scope, spec.budget.as_data())
+        if spec.finalizer or (len(self.accounts) == 1 and len(self.run.terms) == 1):
+            return ()
+        return tuple(self.accounts[scope] for scope in _scopes(admitted) if scope in self.accounts)
+
+    def affordable(self, node: Node) -> int:
+        """How much of its queued work could start now."""
+        count = min(node.flow.queued, self.activations_left(node))
+        if node.accounts:
+            count = min(count, self._tightest(node)[0])
+        if count < node.flow.queued:
+            self._starved[node] = None
+        return count
+
+    def starve(self, node: Node) -> bool:
+        """Deal with an operator that can afford nothing, and say whether its work still waits."""
+        _, account, unit = self._tightest(node)
+        if account is self.run or account.running or unit == "unknown_cost":
+            return True
+        error = self.exhaust(account, unit)
+        if not account.holds:
+            cause = self.kernel.position
+            for work in _work.select(node, None):
+                if work.state == "queued":
+                    _work.fail(node, work, error, (cause,), POLICY)
+        return account.holds
+
+    def explain(self, node: Node) -> dict[str, Any]:
+        _, account, unit = self._tightest(node)
+        holders = (each for each in self.kernel.attempts.values() if account in each.node.accounts)
+        names = {attempt.node.name: None for attempt in islice(holders, 8)}
+        return {"resource": f"{account.scope}: {unit}", "holders": [*names]}
+
+    def shortfall(self, node: Node) -> Failure | None:
+        """With nothing left running: the end that an operator's wait for budget comes to, unless a user is awaited."""
+        _, account, unit = self._tightest(node)
+        error = self.exhaust(account, unit)
+        return None if account.holds else error
+
+    def exhaust(self, account: Account, unit: str) -> Failure:
+        spent = {"activations": self.activations, "seconds": account.terms.get(unit)}.get(unit, account.spent[unit])
+        limit = account.terms.get(unit)
+        self._report("BudgetExhausted", account, unit, spent=spent, limit=limit, held=account.holds)
+        return Failure("budget_exhausted", f"the budget of {account.scope} is exhausted: {spent:g} of {limit} {unit}")
+
+    def reserve(self, attempt: Attempt) -> None:
+        node = attempt.node
+        agent = node.spec.agents[attempt.work.agent]
+        amounts, probe = {}, False
+        for account in node.accounts:
+            account.running += 1
+            if account.opened is None:
+                self.start_clock(account)
+            for unit in account.limits:
+                cost = self.estimate(node, agent, unit)
+                if cost:
+                    amounts[unit] = cost
+                    account.reserved[unit] += cost
+                elif cost is None and unit in ("tokens", "usd"):
+                    probe = True
+                    self._probing.add(agent)
+        attempt.reservation = Reservation(node.accounts, amounts, probe)
+
+    def estimate(self, node: Node, agent: str, unit: str) -> float | None:
+        declared: float | None = getattr(node.spec.reserve, unit) if node.spec.reserve else None
+        if declared is None and agent in self._largest:
+            return self._largest[agent][unit]
+        return declared
+
+    def charge(self, attempt: Attempt | None, usage: Usage) -> None:
+        self.usage += usage
+        for unit in REPORTED:
+            if amount := getattr(usage, unit):
+                self._spend(attempt, unit, amount)
+
+    def settle(self, attempt: Attempt, lost: bool, succeeded: bool) -> None:
+        node, reservation = attempt.node, attempt.reservation
+        elapsed = 0.0 if lost else self.kernel.now - attempt.started  # Time spent dead is not time spent computing.
+        if not node.accounts:
+            self._spent[node.name]["compute_seconds"] += elapsed
+            return
+        self._spend(attempt, "compute_seconds", elapsed)
+        agent = node.spec.agents[attempt.work.agent]
+        self._learn(agent, attempt.usage, elapsed, succeeded)
+        if reservation:
+            for unit, amount in list(reservation.amounts.items()):
+                if lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
+                    self._spend(attempt, unit, amount)
+                else:
+                    self._unreserve(reservation, unit, amount)
+            for account in reservation.accounts:
+                account.running -= 1
+            if reservation.probe:
+                self._probing.discard(agent)
+        if self._starved:
+            self._wake_starved(everyone=not self.kernel.active or bool(reservation and reservation.probe))
+
+    def set(self, scope: str, budget: Budget) -> None:
+        """Change the given units of an account, opening it with what its operators have spent if it is new."""
+        changes = budget.model_dump(exclude_unset=True, exclude_none=True)
+        members = [node for node in self.kernel.nodes.values() if scope in _scopes(node.admitted)]
+        account = self.accounts.setdefault(scope, Account(scope, {}))
+        for unit in UNITS:
+            if unit not in account.limits:
+                total = getattr(self.usage, unit, None) if scope == RUN else None
+                account.spent[unit] = total or sum(self._spent[node.name][unit] for node in members)
+        account.set_terms(account.terms | changes)
+        if account.opened is not None:
+            self.start_clock(account)
+        for node in members:
+            node.accounts = self.accounts_of(node.admitted)
+            node.flow.touch()
+
+    def start_clock(self, account: Account) -> None:
+        kernel = self.kernel
+        account.opened = kernel.now if account.opened is None else account.opened
+        if seconds := account.terms.get("seconds"):
+            kernel.timers.clear(account.timer)
+            account.overdue = account.opened + seconds <= kernel.now
+            account.timer = kernel.timers.set(account.opened + seconds, partial(self._time_up, account))
+
+    @property
+    def spent_out(self) -> bool:
+        run = self.run
+        return run.overdue or any(run.spent[unit] >= limit - SLACK for unit, limit in run.limits.items())
+
+    def activations_left(self, node: Node) -> int:
+        left: int = self.run.terms["activations"] - self.activations
+        if node.spec.finalizer:
+            return node.flow.queued
+        return left if left > 0 else int(node.flow.head().attempts > 0)  # A retry is no new activation.
+
+    def _tightest(self, node: Node) -> tuple[int, Account, str]:
+        """How many more attempts fit, and the account and unit that allow the fewest."""
+        agent = node.spec.agents[node.flow.head().agent]
+        tightest = (self.activations_left(node), self.run, "activations")
+        for account in node.accounts:
+            if account.overdue:
+                return 0, account, "seconds"
+            for unit, limit in account.limits.items():
+                unspent = limit - account.spent[unit]
+                free = unspent - account.reserved[unit]
+                cost = self.estimate(node, agent, unit)
+                if cost:
+                    fits = max(0, int((free + SLACK) / cost))
+                elif cost is not None:
+                    fits = node.flow.queued if unspent >= -SLACK else 0
+                elif free <= SLACK:
+                    fits = 0
+                elif unit in ("tokens", "usd"):
+                    fits, unit = int(agent not in self._probing), "unknown_cost"
+                else:
+                    continue
+                if fits < tightest[0]:
+                    tightest = (fits, account, unit)
+        return tightest
+
+    def _spend(self, attempt: Attempt | None, unit: str, amount: float) -> None:
+        accounts: tuple[Account, ...] = (self.run,)
+        if attempt:
+            self._spent[attempt.node.name][unit] += amount
+            accounts = attempt.node.accounts or accounts
+            if (reservation := attempt.reservation) and unit in reservation.amounts:
+                self._unreserve(reservation, unit, min(amount, reservation.amounts[unit]))
+        for account in accounts:
+            account.spent[unit] = spent = account.spent[unit] + amount
+            limit = account.limits.get(unit)
+            if limit is None or spent < WARN_AT * limit:
+                continue
+            self._report("BudgetThresholdReached", account, unit, spent=spent, limit=limit)
+            # A shared budget only withholds permits. An operator's own is an explicit cap, which also stops its work.
+            if spent > limit + SLACK and account.scope.startswith("operator "):
+                self.kernel.queue.append((self._stop_work, (account, unit)))
+
+    def _unreserve(self, reservation: Reservation, unit: str, amount: float) -> None:
+        reservation.amounts[unit] -= amount
+        for account in reservation.accounts:
+            account.reserved[unit] = max(0.0, account.reserved[unit] - amount)
+
+    def _learn(self, agent: str, usage: Usage | None, elapsed: float, complete: bool) -> None:
+        if complete and agent not in self._largest:  # An attempt that broke off shows only part of the cost.
+            self._largest[agent] = dict.fromkeys(UNITS, 0.0)
+        if largest := self._largest.get(agent):
+            largest["compute_seconds"] = max(largest["compute_seconds"], elapsed)
+            for unit in REPORTED if usage else ():
+                largest[unit] = max(largest[unit], getattr(usage, unit))
+
+    def _wake_starved(self, everyone: bool) -> None:
+        for node in list(self._starved if everyone else islice(self._starved, WAKE_AT_ONCE)):
+            del self._starved[node]
+            node.flow.touch()
+
+    def _time_up(self, account: Account) -> None:
+        account.overdue = True
+        error = self.exhaust(account, "seconds")
+        self.kernel.cause = self.kernel.position
+        if account is self.run and not account.holds:
+            _closing.close(self.kernel, _closing.Conclusion("budget_exhausted", error=error), POLICY)
+            return
+        self._stop_work((account, "seconds"))
+        for node in self.kernel.wanting:
+            node.flow.touch()
+
+    def _stop_work(self, overspent: tuple[Account, str]) -> None:
+        account, unit = overspent
+        if not account.holds:
+            error = self.exhaust(account, unit)
+            for attempt in list(self.kernel.attempts.values()):
+                if account in attempt.node.accounts and not attempt.external:
+                    _attempts.overrule(attempt, error)
+
+    def _report(self, type: Any, account: Account, unit: str, **details: Any) -> None:
+        if (type, unit) not in account.reported:
+            account.reported.add((type, unit))
+            data = {"scope": account.scope, "unit": unit, **details}
+            self.kernel.record(type, None, (self.kernel.cause,), data=data, actor=POLICY)
+
+
+def _scopes(admitted: Admitted) -> list[str]:
+    return [RUN, *(f"group {name}" for name in admitted.groups), f"operator {admitted.spec.name}"]

@@ -1,0 +1,176 @@
+"""One run's state machine.
+
+`apply` takes one fact and works out everything that follows from it. `take` hands over what has piled up since the
+last call: the host commits the inputs and records, and only then performs the commands. The same facts and verdicts
+always give the same records. If `apply` raises, the state is unusable and must be rebuilt from the log.
+
+Nothing here recurses over the graph. Whatever one operator causes in another goes through `queue`.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from streamgraph.admission import Topology
+from streamgraph.contract import WHOLE, Item, Ref
+from streamgraph.kernel import _attempts, _closing, _controls
+from streamgraph.kernel._budgets import Budgets
+from streamgraph.kernel._commands import Command
+from streamgraph.kernel._lifecycle import Attempt
+from streamgraph.kernel._node import Node, Source
+from streamgraph.kernel._questions import Doubt, Question
+from streamgraph.kernel._supervision import Supervision
+from streamgraph.kernel._timers import Timers
+from streamgraph.kernel._verdicts import Verdicts
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.facts import Fact, Inputs
+from streamgraph.vocabulary.outcomes import USER, Receipt
+from streamgraph.vocabulary.plans import INPUT
+from streamgraph.vocabulary.records import Record, RecordType
+
+
+class Step(msgspec.Struct):
+    inputs: Inputs
+    records: list[Record]
+    commands: list[Command]
+
+
+class Kernel:
+    start: facts.Started
+
+    def __init__(self, topology: Topology, verdicts: Verdicts) -> None:
+        self.topology = topology
+        self.verdicts = verdicts
+        self.now = 0.0
+        self.position = 0
+        self.status = "running"
+        self.ended = False
+        self.conclusion: _closing.Conclusion | None = None
+        self.quiescence: Record | None = None  # Of the present lull.
+
+        self.input = Source(self, INPUT)
+        self.nodes: dict[str, Node] = {}
+        self.attempts: dict[int, Attempt] = {}
+        self.questions: dict[str, Question] = {}
+        self.doubts: dict[int, Doubt] = {}
+        self.receipts: dict[str, Receipt] = {}
+        self.timers = Timers()
+        self.budgets = Budgets(self)
+        self.supervision = Supervision(self, settings) if (settings := topology.plan.supervisor) else None
+
+        self.unsettled = 0  # Operators that the run must wait for.
+        self.active = 0  # Attempts that hold permits.
+        self.wanting: dict[Node, None] = {}  # Operators that ask for permits.
+        self.held: dict[Node, str] = {}  # Operators that have work but may not ask, and why.
+        self.dirty: dict[Node, None] = {}  # Those to reconsider before this fact is done with.
+        self.demands: dict[Node, None] = {}  # Those whose demand the host has yet to read; it empties this.
+
+        self.queue: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self.cause = 0  # The record that is being acted on.
+        self.records: list[Record] = []
+        self.commands: list[Command] = []
+        self._facts: list[tuple[float, Fact]] = []
+
+    def apply(self, now: float, fact: Fact) -> None:
+        if self.ended:
+            return
+        self._facts.append((now, fact))
+        if now > self.now:
+            self.now = now
+        # A deadline that has passed beats whatever came after it. But at a resume, nothing is really in flight.
+        if self.timers.next <= now and type(fact) is not facts.Resumed:
+            self._fire_timers()
+            if self.ended:
+                return
+        _HANDLERS[type(fact)](self, fact)
+        self._settle()
+
+    def take(self) -> Step:
+        step = Step(Inputs(self._facts, self.verdicts.noted), self.records, self.commands)
+        self._facts, self.verdicts.noted, self.records, self.commands = [], [], [], []
+        return step
+
+    def record(
+        self, type: RecordType, operator: str | None = None, causes: tuple[int, ...] = (), **fields: Any
+    ) -> Record:
+        self.position += 1
+        record = Record(self.position, self.now, type, operator, causes, **fields)
+        self.records.append(record)
+        return record
+
+    def source(self, name: str) -> Source:
+        return self.input if name == INPUT else self.nodes[name]
+
+    def set_input(self, value: Ref, cause: int) -> None:
+        self.input.end = Item(WHOLE, value=value, cause=cause)
+
+    def drain(self) -> None:
+        queue = self.queue
+        while queue:
+            action, argument = queue.popleft()
+            action(argument)
+
+    def _settle(self) -> None:
+        while True:
+            self.drain()
+            if self.dirty:
+                dirty, self.dirty = self.dirty, {}
+                for node in dirty:
+                    node.flow.reconsider()
+            elif not ((self.supervision and self.supervision.advance()) or _closing.advance(self)):
+                return
+
+    def _fire_timers(self) -> None:
+        while self.timers.next <= self.now and not self.ended:
+            self.timers.fire_next()
+            self._settle()
+
+    def _on_started(self, fact: facts.Started) -> None:
+        self.start = fact
+        topology = self.topology
+        data = {"graph": topology.plan.name, "budget": self.budgets.run.terms}
+        started = self.record("RunStarted", value=fact.input, data=data, actor=USER)
+        self.cause = self.record("PlanAdmitted", None, (1,), value=fact.plan, data={"revision": 1}).position
+        self.set_input(fact.input, started.position)
+        self.budgets.start_clock(self.budgets.run)
+        self.nodes = {name: Node(self, admitted) for name, admitted in topology.operators.items()}
+        for node in self.nodes.values():
+            node.open()
+
+    def _on_suspended(self, fact: facts.Suspended) -> None:
+        self.cause = self.record("RunSuspended", data={"reason": fact.reason}).position
+        _attempts.lose_all(self, "suspended")
+
+    def _on_resumed(self, fact: facts.Resumed) -> None:
+        self.cause = self.record("RunResumed").position
+        _attempts.lose_all(self, "crash")
+        if self.supervision:
+            self.supervision.deliver_again()
+        self.demands.update(self.wanting)
+
+    def _on_turn_ended(self, fact: facts.TurnEnded) -> None:
+        if self.supervision:
+            self.supervision.on_turn_ended(fact)
+
+    def _on_granted(self, fact: facts.Granted) -> None:
+        if node := self.nodes.get(fact.operator):
+            node.flow.grant(fact.count)
+
+    def _on_withheld(self, fact: facts.Withheld) -> None:
+        data = {"reason": fact.reason, "resource": fact.resource, "holders": [*fact.holders], "until": fact.until}
+        self.record("ResourceWaiting", fact.operator, data=data)
+
+
+_HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
+    facts.Started: Kernel._on_started,
+    facts.Suspended: Kernel._on_suspended,
+    facts.Resumed: Kernel._on_resumed,
+    facts.Ticked: lambda kernel, fact: None,
+    facts.Granted: Kernel._on_granted,
+    facts.Withheld: Kernel._on_withheld,
+    facts.Controlled: _controls.on_controlled,
+    facts.TurnEnded: Kernel._on_turn_ended,
+    **_attempts.HANDLERS,
+}

@@ -1,0 +1,181 @@
+"""The receiving end of an edge: it turns what a source gives into what the edge delivers.
+
+The steps are always in this order: choose the branch, take results, items or the failure, filter, key, resequence.
+Nothing is ever dropped. What does not pass leaves a tombstone, so that no pairing or order waits for it.
+"""
+
+from __future__ import annotations
+
+import heapq
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from streamgraph.contract import WHOLE, Failure, Item, Key
+from streamgraph.vocabulary.plans import Edge
+
+if TYPE_CHECKING:
+    from streamgraph.kernel._node import Node, Source
+
+
+def in_order(items: dict[str, Item]) -> list[Item]:
+    return sorted(items.values(), key=lambda item: item.key.order)
+
+
+def unexplained(end: Item | None, items: dict[str, Item]) -> Item | None:
+    if end is None or end.status == "completed":
+        return None
+    told = any(item.broken for item in items.values()) if end.broken else bool(items)
+    return None if told else end
+
+
+class Port:
+    end: Item | None = None
+    live = True  # Its operator still listens.
+    _fault: Item | None = None  # The edge's own first failure, with which it will end.
+
+    def __init__(self, node: Node, index: int, edge: Edge, upstream: Source, many: bool) -> None:
+        self.node = node
+        self.index = index
+        self.edge = edge
+        self.upstream = upstream
+        self.source = edge.source
+        self.many = many
+        self.size = None if many else 1
+        self.items: dict[str, Item] = {}
+        self._early: list[tuple[tuple[int, ...], str, Item]] = []
+        self._awaited: tuple[int, ...] | None = ()
+        upstream.readers[self] = None
+        upstream.needed += 1
+
+    def in_order(self) -> list[Item]:
+        return in_order(self.items)
+
+    def unexplained_end(self) -> Item | None:
+        return unexplained(self.end, self.items)
+
+    def shut(self) -> None:
+        if self.live:
+            self.live = False
+            self.upstream.needed -= 1
+
+    def feed(self, item: Item) -> None:
+        """Take one of the source's items or messages."""
+        if not self.live:
+            return
+        item = self._choose(item)
+        if self.edge.take == "items" and item.status == "completed":
+            self._flatten(item)
+        else:
+            self._pass(item)
+
+    def announce(self, size: int) -> None:
+        # Inputs that pair on an explicit key may have different keys, so their sizes say nothing of the pairs.
+        if self.live and self.size is None and self.edge.key is None:
+            self.size = size
+            self.node.kind.on_size(self.node, self)
+
+    def close(self, end: Item) -> None:
+        """Take the source's end, which for a single-valued source is also its item."""
+        if not self.live:
+            return
+        take = self.edge.take
+        if not self.many:
+            end = self._filter(self._choose(end))
+        elif take == "items" and not self.upstream.many:
+            end = self._choose(end)
+            if end.status == "completed":
+                self._flatten(end)
+        elif take == "failure":
+            if end.broken and unexplained(end, self.upstream.outputs):
+                self.feed(replace(end, key=Key("end", (len(self.items),))))
+            end = Item(WHOLE, cause=end.cause)
+        self.cut(end)
+
+    def cut(self, end: Item) -> None:
+        """End the input here."""
+        if not self.many:
+            self._deliver(end)
+        while self._early:
+            self._deliver(heapq.heappop(self._early)[2])
+        self.announce(len(self.items))
+        if self.live:
+            self.size = len(self.items)
+            self.end = replace(self._fault, key=WHOLE) if self._fault and not end.broken else end
+            self.shut()
+            node = self.node
+            node.open_inputs -= 1
+            node.kernel.cause = end.cause
+            node.kind.on_end(node, self)
+
+    def _choose(self, item: Item) -> Item:
+        edge = self.edge
+        if edge.take == "failure":
+            return item.holding(item.outcome(self.source)) if item.status in ("failed", "blocked") else _skip(item)
+        if edge.branch is not None and item.status == "completed" and item.branch != edge.branch:
+            return _skip(item)
+        return item
+
+    def _flatten(self, item: Item) -> None:
+        values = self.node.split(item.value)
+        if values is None:
+            failed = self._fail(item, "not_a_list", f"it takes the items of {self.source!r}, which gave no list")
+            if self.upstream.many:
+                self._pass(failed)
+            return
+        if not self.upstream.many:
+            self.announce(len(values))
+        for key, value in zip(item.key.children(len(values)), values, strict=True):
+            self._pass(Item(key, "completed", value, item.cause))
+
+    def _pass(self, item: Item) -> None:
+        edge = self.edge
+        if edge.key is not None:
+            item = self._rekey(item, edge.key)
+        item = self._filter(item)
+        if not edge.ordered:
+            self._deliver(item)
+            return
+        heapq.heappush(self._early, (item.key.order, item.key.text, item))
+        while self._early and self._is_awaited(self._early[0][0]):
+            item = heapq.heappop(self._early)[2]
+            self._awaited = item.key.following
+            self._deliver(item)
+
+    def _is_awaited(self, order: tuple[int, ...]) -> bool:
+        awaited = self._awaited
+        return awaited is not None and order[: len(awaited)] == awaited and not any(order[len(awaited) :])
+
+    def _filter(self, item: Item) -> Item:
+        when = self.edge.when
+        if when is None or item.status != "completed" or self.node.test(item.value, when):
+            return item
+        return _skip(item)
+
+    def _rekey(self, item: Item, field: str) -> Item:
+        text = self.node.text(item.value, field) if item.status == "completed" else None
+        if text and text not in self.items and all(text != held[1] for held in self._early):
+            return replace(item, key=replace(item.key, text=text))
+        # Without a usable key it can pair with nothing, so it goes on under one that no field is likely to hold.
+        item = replace(item, key=replace(item.key, text=f"{self.source}[{item.key.text}]"))
+        if item.status != "completed":
+            return item
+        if text:
+            return self._fail(item, "duplicate_key", f"two items of {self.source!r} have {text!r} in {field!r}")
+        return self._fail(item, "missing_key", f"an item of {self.source!r} has no text or integer in {field!r}")
+
+    def _fail(self, item: Item, code: str, message: str) -> Item:
+        failed = Item(item.key, "failed", cause=item.cause, error=Failure(code, message, self.node.name))
+        self._fault = self._fault or failed
+        return failed
+
+    def _deliver(self, item: Item) -> None:
+        if self.live:
+            self.items[item.key.text] = item
+            node = self.node
+            node.kernel.cause = item.cause
+            node.kind.on_item(node, self, item)
+
+
+def _skip(item: Item) -> Item:
+    return Item(item.key, "skipped", cause=item.cause)

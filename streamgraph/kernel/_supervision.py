@@ -1,0 +1,213 @@
+"""When the supervisor is woken, and what happens when it does not answer.
+
+Signals pile up while a turn is going and are covered by one further wake. A wake stays owed until a turn for it ends
+well, across crashes too. Every wait for the supervisor has a deadline, after which the run goes on as it would have
+unsupervised: escalated failures stand, the supervisor's pauses lift, and a settled run closes.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from streamgraph.kernel import _work
+from streamgraph.kernel._commands import Wake
+from streamgraph.kernel._lifecycle import Work
+from streamgraph.vocabulary import facts, plans
+from streamgraph.vocabulary.outcomes import POLICY, Failure
+from streamgraph.vocabulary.records import Record, topic_of
+
+if TYPE_CHECKING:
+    from streamgraph.kernel._kernel import Kernel
+    from streamgraph.kernel._node import Node
+
+MAX_TRIES = 3  # Of one wake by a supervisor that raises, and of wakes in a row that come to nothing.
+
+
+class Turn(msgspec.Struct):
+    number: int
+    wake: int = 0  # The position of its latest delivery.
+    deliveries: int = 0
+    failures: int = 0
+    timer: int = 0
+
+
+class Supervision:
+    turn: Turn | None = None
+    turns = 0
+    replans = 0
+    retired = False
+    backlogged = False
+
+    def __init__(self, kernel: Kernel, settings: plans.Supervision) -> None:
+        self.kernel = kernel
+        self.settings = settings
+        self.escalations: dict[Work, tuple[Node, Failure, int]] = {}
+        self._unread: deque[int] = deque()
+        self._read = 0
+        self._scanned = 0
+        self._fallbacks = 0
+        self._reviewing = False
+        self._idle: Record | None = None
+
+    @property
+    def deliberating(self) -> bool:
+        return self.turn is not None
+
+    def advance(self) -> bool:
+        """Take note of new records and wake the supervisor if that is due. Say whether anything else must follow."""
+        kernel, settings = self.kernel, self.settings
+        if self.retired or kernel.conclusion:
+            return False
+        if new := min(kernel.position - self._scanned, len(kernel.records)):
+            self._unread.extend(record.position for record in kernel.records[-new:] if self._wakes(record))
+            self._scanned = kernel.position
+        if settings.review_every and kernel.active and not self._reviewing:
+            self._reviewing = True
+            kernel.timers.set(kernel.now + settings.review_every, self._review)
+        if self._unread and not self.turn:
+            if self.turns >= settings.max_turns or kernel.budgets.spent_out:
+                spent = self.turns >= settings.max_turns
+                self._retire(f"it has had its {settings.max_turns} turns" if spent else "the run's budget is spent")
+                return True
+            self.turns += 1
+            self.turn = Turn(self.turns)
+            self._deliver(self.turn)
+        return self._set_backlogged(settings.max_backlog is not None and len(self._unread) >= settings.max_backlog)
+
+    def escalate(self, node: Node, work: Work, error: Failure, cause: int) -> None:
+        kernel = self.kernel
+        deadline = kernel.now + self.settings.deadline
+        fields = {"key": work.key.text or None, "error": error, "data": {"deadline": deadline}, "actor": POLICY}
+        self.escalations[work] = (
+            node,
+            error,
+            kernel.record("FailureEscalated", node.name, (cause,), **fields).position,
+        )
+        work.move("escalate")
+        work.timer = kernel.timers.set(deadline, partial(self._let_fail, work))
+
+    def deliver_again(self) -> None:
+        if self.turn and not self.kernel.conclusion:
+            self._deliver(self.turn)
+
+    def on_turn_ended(self, fact: facts.TurnEnded) -> None:
+        kernel, turn = self.kernel, self.turn
+        if turn is None or turn.wake != fact.wake or kernel.conclusion:
+            return
+        if fact.error is None:
+            self._fallbacks = 0
+            self._end_turn(turn, max(fact.read, turn.wake))
+            return
+        turn.failures += 1
+        if turn.failures >= MAX_TRIES:
+            self._fall_back(turn, fact.error)
+        else:
+            kernel.record("TurnEnded", None, (turn.wake,), error=fact.error, data={"turn": turn.number})
+            kernel.timers.clear(turn.timer)
+            pause = min(0.25 * 2**turn.failures, self.settings.deadline)
+            turn.timer = kernel.timers.set(kernel.now + pause, self.deliver_again)
+
+    def on_control_applied(self) -> None:
+        """A person has no turn to end, so acting counts as their answer."""
+        if self.turn and self.settings.agent is None:
+            self._end_turn(self.turn, self.kernel.position)
+
+    def on_left_idle(self) -> bool:
+        """The supervisor has seen that nothing moves, and changed nothing. Say whether that frees anything now."""
+        kernel = self.kernel
+        if self.escalations and self.settings.agent:
+            for work in list(self.escalations):
+                self._let_fail(work)
+            return True
+        if self._idle is not kernel.quiescence and "paused" in kernel.held.values():
+            self._idle = lull = kernel.quiescence
+            kernel.timers.set(kernel.now + self.settings.deadline, partial(self._end_lull, lull))
+        return False
+
+    def _wakes(self, record: Record) -> bool:
+        if record.type == "GraphQuiescent":
+            return True
+        topic, settings = topic_of(record), self.settings
+        if topic is None or topic == "escalation":
+            return topic is not None
+        if settings.agent is None or (settings.wake_on is not None and topic not in settings.wake_on):
+            return False
+        # Routine news must not use up the turns that an escalation or the final word will need.
+        return topic == "message" or self.turns < settings.max_turns * (0.5 if topic == "completed" else 0.8)
+
+    def _deliver(self, turn: Turn) -> None:
+        kernel = self.kernel
+        turn.deliveries += 1
+        data = {"turn": turn.number, "delivery": turn.deliveries, "after": self._read}
+        causes = (self._unread[-1],) if self._unread else ()
+        woken = kernel.record("SupervisorWoken", None, causes, data=data | {"quiescent": bool(kernel.quiescence)})
+        turn.wake, deadline = woken.position, kernel.now + self.settings.deadline
+        late = Failure("timeout", f"no answer within {self.settings.deadline:g} s")
+        kernel.timers.clear(turn.timer)
+        turn.timer = kernel.timers.set(deadline, partial(self._fall_back, turn, late))
+        kernel.commands.append(Wake(turn.wake, turn.number, self._read, deadline))
+
+    def _end_turn(self, turn: Turn, read: int, error: Failure | None = None) -> None:
+        kernel = self.kernel
+        data = {"turn": turn.number} | ({"fallback": True} if error else {})
+        kernel.cause = kernel.record("TurnEnded", None, (turn.wake,), error=error, data=data).position
+        kernel.timers.clear(turn.timer)
+        self.turn, self._read = None, min(read, kernel.position)
+        while self._unread and self._unread[0] <= self._read:
+            self._unread.popleft()
+
+    def _fall_back(self, turn: Turn, error: Failure) -> None:
+        if self.kernel.conclusion:
+            return
+        # What came up meanwhile goes with it: a second deadline for a supervisor that is gone would help nobody.
+        self._end_turn(turn, self.kernel.position, error)
+        self._fallbacks += 1
+        if self._fallbacks >= MAX_TRIES and self.settings.agent:
+            self._retire(f"{MAX_TRIES} wakes in a row came to nothing")
+        else:
+            self._release_everything()
+
+    def _retire(self, reason: str) -> None:
+        self.retired = True
+        self.kernel.cause = self.kernel.record("SupervisorRetired", data={"reason": reason}, actor=POLICY).position
+        self._set_backlogged(False)
+        self._release_everything()
+
+    def _release_everything(self) -> None:
+        self._lift_pauses()
+        for work in list(self.escalations):
+            self._let_fail(work)
+
+    def _let_fail(self, work: Work) -> None:
+        if escalation := self.escalations.get(work):
+            node, error, position = escalation
+            _work.fail(node, work, error, (position,), POLICY)
+
+    def _end_lull(self, lull: Record | None) -> None:
+        if self.kernel.quiescence is lull:
+            self._lift_pauses()
+
+    def _lift_pauses(self) -> None:
+        kernel = self.kernel
+        paused = [node for node in kernel.nodes.values() if node.flow.paused_by and node.flow.paused_by.kind != "user"]
+        for node in paused:
+            node.flow.paused_by = None
+            node.flow.touch()
+            kernel.record("OperatorResumed", node.name, (kernel.cause,), actor=POLICY)
+
+    def _review(self) -> None:
+        self._reviewing = False
+        if self.kernel.active and not self.retired and not self.kernel.conclusion:
+            self.kernel.record("ReviewDue", actor=POLICY)
+
+    def _set_backlogged(self, backlogged: bool) -> bool:
+        if backlogged == self.backlogged:
+            return False
+        self.backlogged = backlogged
+        for node in [*self.kernel.wanting, *self.kernel.held]:
+            node.flow.touch()
+        return True
