@@ -1,0 +1,146 @@
+"""An event-sourced stream-graph engine for work done by AI agents.
+
+Names are imported on first use, so that a script that only reads a store does not pay for the engine.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamgraph.builder import Graph, Stream, load_plan
+    from streamgraph.host import Host, Run
+    from streamgraph.projections import RecordView, Snapshot
+    from streamgraph.projections import open_runs as open
+    from streamgraph.runtimes import Agent, BlockingContext, Context, agent
+    from streamgraph.supervisor import Turn
+    from streamgraph.vocabulary.controls import (
+        AcceptPartialResult,
+        AddOperator,
+        Advise,
+        AnswerGate,
+        CancelOperator,
+        ChangePriority,
+        Control,
+        Finish,
+        InvalidateResult,
+        PauseSubgraph,
+        ReplaceInput,
+        ReportPartialResult,
+        RequestMoreEvidence,
+        ResolveOutcome,
+        ResumeSubgraph,
+        RetryOperator,
+        Revise,
+        SetBudget,
+        Stop,
+        TellSupervisor,
+    )
+    from streamgraph.vocabulary.errors import (
+        BadLimit,
+        BadValue,
+        Fenced,
+        NotPerformed,
+        PlanRejected,
+        ReplayDiverged,
+        RetryAfter,
+        RunConflict,
+        RunFailed,
+        RunNotFound,
+        RunSuspended,
+        StoreDamaged,
+        StoreError,
+        StreamgraphError,
+        Violation,
+    )
+    from streamgraph.vocabulary.outcomes import Actor, Outcome, Patched, Receipt, Usage, Verdict, Verified
+    from streamgraph.vocabulary.plans import Budget, Plan, Retry
+    from streamgraph.vocabulary.predicates import Predicate, field
+
+# Cheapest first.
+_HOMES = (
+    "vocabulary.errors",
+    "vocabulary.outcomes",
+    "projections",
+    "vocabulary.predicates",
+    "vocabulary.plans",
+    "vocabulary.controls",
+    "builder",
+    "runtimes",
+    "supervisor",
+    "host",
+)
+
+__all__ = [
+    "AcceptPartialResult",
+    "Actor",
+    "AddOperator",
+    "Advise",
+    "Agent",
+    "AnswerGate",
+    "BadLimit",
+    "BadValue",
+    "BlockingContext",
+    "Budget",
+    "CancelOperator",
+    "ChangePriority",
+    "Context",
+    "Control",
+    "Fenced",
+    "Finish",
+    "Graph",
+    "Host",
+    "InvalidateResult",
+    "NotPerformed",
+    "Outcome",
+    "Patched",
+    "PauseSubgraph",
+    "Plan",
+    "PlanRejected",
+    "Predicate",
+    "Receipt",
+    "RecordView",
+    "ReplaceInput",
+    "ReplayDiverged",
+    "ReportPartialResult",
+    "RequestMoreEvidence",
+    "ResolveOutcome",
+    "ResumeSubgraph",
+    "Retry",
+    "RetryAfter",
+    "RetryOperator",
+    "Revise",
+    "Run",
+    "RunConflict",
+    "RunFailed",
+    "RunNotFound",
+    "RunSuspended",
+    "SetBudget",
+    "Snapshot",
+    "Stop",
+    "StoreDamaged",
+    "StoreError",
+    "Stream",
+    "StreamgraphError",
+    "TellSupervisor",
+    "Turn",
+    "Usage",
+    "Verdict",
+    "Verified",
+    "Violation",
+    "agent",
+    "field",
+    "load_plan",
+    "open",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(import_module(f"streamgraph.{home}"), "open_runs" if name == "open" else name, None):
+            globals()[name] = found
+            return found
+    raise AttributeError(f"module 'streamgraph' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

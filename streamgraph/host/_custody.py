@@ -1,0 +1,186 @@
+"""Which runs this host holds: taking over stored ones, adopting orphans, and reading their inboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from streamgraph.host import _letters
+from streamgraph.host._catalog import Catalog
+from streamgraph.host._coordinator import Coordinator
+from streamgraph.host._engine import Engine, logger
+from streamgraph.log import RunInfo, Store
+from streamgraph.replay import rebuild
+from streamgraph.values import storable
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.errors import (
+    PlanRejected,
+    ReplayDiverged,
+    RunNotFound,
+    RunSuspended,
+    StoreDamaged,
+    StoreError,
+)
+
+if TYPE_CHECKING:
+    from streamgraph.host._run import Run
+
+RETRY_SECONDS = 2.0
+
+
+class Custody:
+    def __init__(
+        self, engine: Engine, graphs: Mapping[str, Catalog], handle: Callable[[str, Catalog], Run[Any]]
+    ) -> None:
+        self._engine = engine
+        self._graphs = graphs
+        self._handle = handle
+        self._awaited: dict[str, Catalog] = {}  # Runs to take over as soon as their coordinator is gone.
+        self._unfit: set[str] = set()  # Runs that this host has parked, and would only park again.
+        self._locks: dict[str, list[Any]] = {}
+        self._asked = False
+        self.search: asyncio.Task[None] | None = None
+        engine.on_lost = self._on_lost
+
+    @contextlib.asynccontextmanager
+    async def exclusively(self, run: str) -> AsyncIterator[None]:
+        """One task at a time may try to become a run's coordinator."""
+        entry = self._locks.setdefault(run, [asyncio.Lock(), 0])
+        entry[1] += 1
+        try:
+            async with entry[0]:
+                yield
+        finally:
+            entry[1] -= 1
+            if not entry[1]:
+                del self._locks[run]
+
+    async def take(self, run: str, catalog: Catalog) -> None:
+        """Coordinate a stored run: now if nobody does, or else when they are gone. Call it `exclusively`."""
+        engine = self._engine
+        if run in engine.coordinators:
+            return
+        if not (claimed := await self._claim(run, catalog)):
+            self._awaited[run] = catalog
+            self.look()
+            return
+        self._awaited.pop(run, None)
+        coordinator, info = claimed
+        if obstacle := catalog.obstacle_to(coordinator.kernel, engine.scheduler.limits, engine.workspaces):
+            await self._park(info, obstacle)
+            raise RunSuspended(f"run {run!r} is parked: {obstacle}")
+        self._unfit.discard(run)
+        coordinator.begin(coordinator.kernel, info, facts.Resumed())
+        await self.read_letters()
+        await coordinator.flush()
+
+    async def visit(self, run: str, catalog: Catalog) -> None:
+        """Hold a run that nobody coordinates just long enough to apply the controls in its inbox."""
+        engine = self._engine
+        async with self.exclusively(run):
+            if run in engine.coordinators or not (claimed := await self._claim(run, catalog, visiting=True)):
+                return
+            coordinator, info = claimed
+            coordinator.executes = False
+            coordinator.begin(coordinator.kernel, info, facts.Resumed())
+            try:
+                await self.read_letters()
+            finally:
+                await coordinator.suspend("it was held only to apply controls", info.parked)
+
+    async def read_letters(self) -> None:
+        coordinators = self._engine.coordinators
+        for letter in await self._engine.storage.write(lambda store: store.letters()):
+            if (coordinator := coordinators.get(letter.run)) and letter.id not in coordinator.letters:
+                coordinator.letters[letter.id] = False
+                coordinator.apply(_letters.opened(letter.body, coordinator.blobs))
+
+    def look(self) -> None:
+        """See soon whether there is a run to take over."""
+        self._asked = True
+        if not self.search and self._engine.granting and (self._graphs or self._awaited):
+            self.search = self._engine.spawn(self._search())
+
+    async def _search(self) -> None:
+        try:
+            while self._asked:
+                self._asked = False
+                try:
+                    await self._adopt()
+                except StoreError as error:
+                    logger.warning("runs could not be adopted: %s", error)
+                    self._asked = True
+                    await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self.search = None
+
+    async def _adopt(self) -> None:
+        engine, awaited = self._engine, dict(self._awaited)
+
+        def survey(store: Store) -> tuple[list[RunInfo], list[RunInfo | None]]:
+            return store.orphans(self._graphs) if self._graphs else [], [_info(store, run) for run in awaited]
+
+        orphans, infos = await engine.storage.read(survey)
+        free = {info.id: self._graphs[info.graph] for info in orphans if not (info.parked and self._gave_up(info.id))}
+        for (run, catalog), info in zip(awaited.items(), infos, strict=True):
+            if info is None or info.ended is not None:
+                self._awaited.pop(run, None)
+            elif info.coordinator in (None, engine.storage.host):
+                free[run] = catalog
+        for run, catalog in free.items():
+            async with self.exclusively(run):
+                try:
+                    await self.take(run, catalog)
+                except (RunSuspended, RunNotFound) as error:
+                    logger.warning("%s", error)
+
+    def _gave_up(self, run: str) -> bool:
+        return run in self._unfit or run in self._engine.troubles
+
+    async def _claim(self, run: str, catalog: Catalog, *, visiting: bool = False) -> tuple[Coordinator, RunInfo] | None:
+        engine = self._engine
+
+        def claim(store: Store) -> RunInfo | None:
+            info = store.info(run)
+            epoch = store.claim(run)
+            info.epoch = epoch or 0
+            return info if epoch else None
+
+        if not (info := await engine.storage.write(claim)):
+            return None
+        coordinator = Coordinator(engine, self._handle(run, catalog), info, catalog)
+        try:
+            coordinator.kernel = await engine.threads.call(
+                engine.storage.read_apart, lambda store: rebuild(store, run, catalog.kinds, coordinator.verdicts)
+            )
+        except (ReplayDiverged, PlanRejected, StoreDamaged) as error:
+            if visiting:
+                await engine.storage.write(lambda store: store.release(run, info.epoch, info.parked))
+                raise RunSuspended(f"the control waits for the run's next coordinator, since {error}") from error
+            await self._park(info, str(error))
+            raise RunSuspended(f"run {run!r} is parked: {error}") from error
+        except BaseException:
+            engine.storage.submit(lambda store: store.release(run, info.epoch, info.parked), lambda *_: None)
+            raise
+        return coordinator, info
+
+    async def _park(self, info: RunInfo, why: str) -> None:
+        self._unfit.add(info.id)
+        self._awaited.pop(info.id, None)
+        await self._engine.storage.write(lambda store: store.release(info.id, info.epoch, storable(why)))
+        self._engine.announce(info.id)
+
+    def _on_lost(self, coordinator: Coordinator) -> None:
+        """A commit failed or was refused. The run goes on from its log, if it has one."""
+        if coordinator.position:
+            self._awaited[coordinator.id] = coordinator.catalog
+            self._engine.loop.call_later(RETRY_SECONDS, self.look)
+
+
+def _info(store: Store, run: str) -> RunInfo | None:
+    try:
+        return store.info(run)
+    except RunNotFound:
+        return None

@@ -1,0 +1,86 @@
+"""Keeps this host's shares of the store's pools up to date, away from the path of any step."""
+
+import asyncio
+
+from streamgraph.host._engine import Engine, logger
+from streamgraph.log import Store
+from streamgraph.scheduler import Sharing
+from streamgraph.vocabulary.errors import StoreError
+
+TURN_CHECK_SECONDS = 0.2
+
+
+class Leases:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._sharing = Sharing(engine.scheduler, engine.storage.host)
+        self._known: tuple[bytes | None, set[str]] = (None, set())
+        self._asked = False
+        self._task: asyncio.Task[None] | None = None
+        self._reminder: asyncio.TimerHandle | None = None
+
+    def check(self, now: float) -> None:
+        """After each cycle: ask for more, or hand something back, if that is due."""
+        engine = self._engine
+        if not self._task and engine.granting and self._sharing.due(now):
+            self.refresh()
+        # Among several hosts, a turn at a contested pool ends with time alone.
+        if len(self._known[1]) > 1 and not self._reminder and engine.scheduler.stock.room.queues:
+            self._reminder = engine.loop.call_later(TURN_CHECK_SECONDS, self._remind)
+
+    def refresh(self) -> None:
+        self._asked = True
+        if not self._task and self._engine.granting:
+            self._task = self._engine.spawn(self._keep_up())
+
+    async def exchange(self) -> None:
+        """The scheduler belongs to the loop, so the new ledger is made there, and stored only if none came between."""
+        engine, sharing = self._engine, self._sharing
+        while True:
+            # In this order, so that every host in the document has had time to count as live.
+            seen = await engine.storage.write(lambda store: (store.ledger(), store.live_hosts()))
+            if seen == self._known and not sharing.due(engine.now()):
+                return
+            updated = sharing.exchange(*seen, engine.now())
+            if updated is None or await self._swap(seen[0], updated):
+                sharing.confirm()
+                self._known = (updated or seen[0], seen[1])
+                engine.stir()
+                return
+
+    async def leave(self) -> None:
+        if self._reminder:
+            self._reminder.cancel()
+        engine = self._engine
+        now = engine.now()  # Nothing else uses the scheduler any more, so this can run inside the transaction.
+        await engine.storage.write(lambda store: store.update_ledger(lambda seen, _: self._sharing.leave(seen, now)))
+
+    async def _keep_up(self) -> None:
+        try:
+            while self._asked:
+                self._asked = False
+                try:
+                    await self.exchange()
+                except StoreError as error:
+                    logger.warning("the shares of the store's pools could not be updated: %s", error)
+                    self._asked = True
+                    await asyncio.sleep(1)
+        finally:
+            self._task = None
+
+    async def _swap(self, expected: bytes | None, updated: bytes) -> bool:
+        def swap(store: Store) -> bool:
+            found: list[bytes | None] = []
+
+            def change(document: bytes | None, live: set[str]) -> bytes | None:
+                found.append(document)
+                return updated if document == expected else None
+
+            store.update_ledger(change)
+            return found[-1] == expected
+
+        return await self._engine.storage.write(swap)
+
+    def _remind(self) -> None:
+        self._reminder = None
+        self.check(self._engine.now())

@@ -1,0 +1,44 @@
+"""Controls on their way to a kernel. They take one form whether the coordinator is in this process or in another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from pydantic import ValidationError
+
+from streamgraph.admission import violations_of
+from streamgraph.values import encode, storable, stow
+from streamgraph.vocabulary.controls import Control, batch_adapter
+from streamgraph.vocabulary.errors import BadValue
+from streamgraph.vocabulary.facts import Controlled
+from streamgraph.vocabulary.outcomes import Actor
+
+Controls = Control | Mapping[str, Any] | Sequence[Control | Mapping[str, Any]]
+
+MAX_BYTES = 16 * 2**20  # Of a batch, apart from its values.
+
+
+def written(controls: Controls, key: str, actor: Actor) -> bytes:
+    """A malformed batch is sent too, with what is wrong with it, so that its refusal is recorded."""
+    batch: list[Any] = list(controls) if isinstance(controls, list | tuple) else [controls]
+    try:
+        data = [control.as_data() for control in batch_adapter().validate_python(batch)]
+        if len(msgspec.msgpack.encode([{**each, "value": None} for each in data])) > MAX_BYTES:
+            raise BadValue(f"a batch may take {MAX_BYTES} bytes")
+        data = [{**each, "value": encode(each["value"])} if "value" in each else each for each in data]
+        return msgspec.msgpack.encode(Controlled(key, actor, data))
+    except ValidationError as error:
+        problem = " ".join(map(str, violations_of(error)[:10]))
+    except (BadValue, ValueError, OverflowError) as error:
+        problem = str(error)
+    types = [each.get("type") if isinstance(each, Mapping) else getattr(each, "type", None) for each in batch[:20]]
+    sketch = [{"type": storable(str(type))[:80]} for type in types]
+    return msgspec.msgpack.encode(Controlled(key, actor, sketch, storable(f"malformed control: {problem}")[:4000]))
+
+
+def opened(body: bytes, blobs: dict[bytes, bytes]) -> Controlled:
+    fact = msgspec.msgpack.decode(body, type=Controlled)
+    for control in fact.controls:
+        if "value" in control:
+            control["value"] = stow(control["value"], blobs)
+    return fact

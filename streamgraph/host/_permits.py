@@ -1,0 +1,109 @@
+"""Between one run's kernel and the scheduler: a lane for each operator that asks for or holds permits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from streamgraph.kernel import Node
+from streamgraph.scheduler import Wait
+from streamgraph.values import Fetch, Ref, validator
+from streamgraph.vocabulary import facts
+
+if TYPE_CHECKING:
+    from streamgraph.host._coordinator import Coordinator
+
+
+class Seat:
+    """One operator's lane."""
+
+    executions = 0  # Those that have not really stopped, abandoned ones included.
+    granted_at = 0.0
+
+    def __init__(self, coordinator: Coordinator, node: Node) -> None:
+        self.coordinator = coordinator
+        self.node = node
+        self.spec = spec = node.spec
+        self.priority = node.flow.priority
+        self.tokens = (spec.reserve and spec.reserve.tokens) or 0
+        workspace = spec.workspace if spec.workspace and spec.workspace.access == "write" else None
+        self.lane = coordinator.engine.scheduler.lane(
+            self,
+            run=coordinator.id,
+            owner=coordinator.owner,
+            operator=node.name,
+            needs=spec.needs or {},
+            priority=self.priority,
+            limit=spec.concurrency,
+            exclusive=str(coordinator.engine.workspaces[workspace.name]) if workspace else None,
+        )
+
+    @cached_property
+    def check_output(self) -> Callable[[Ref, Fetch], None]:
+        return validator(self.spec.output or {})
+
+    def use(self, count: int, now: float) -> None:
+        coordinator, flow = self.coordinator, self.node.flow
+        flow.granted, self.granted_at = 0, now
+        lenders = list(flow.returning.values()) if flow.returning else ()
+        if coordinator.executes:
+            coordinator.apply(facts.Granted(self.node.name, count))
+        for attempt in lenders:  # From now, not from the commit: it may end in between, and must then return them.
+            if not attempt.lent and (execution := coordinator.executions.get(attempt.id)):
+                execution.holds_permits = True
+        if not coordinator.gone:
+            if unused := count - flow.granted:
+                coordinator.engine.scheduler.give_back(self.lane, unused)
+            coordinator.permits.ask(now)
+
+    def report(self, wait: Wait) -> None:
+        self.coordinator.apply(facts.Withheld(self.node.name, wait.reason, wait.resource, wait.holders, wait.until))
+
+
+class Permits:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.seats: dict[Node, Seat] = {}
+        self._coordinator = coordinator
+        self._scheduler = coordinator.engine.scheduler
+
+    def ask(self, now: float) -> None:
+        """Tell the scheduler what has changed in the kernel's demand."""
+        coordinator, scheduler = self._coordinator, self._scheduler
+        kernel, engine = coordinator.kernel, coordinator.engine
+        if not kernel.demands or coordinator.gone or not coordinator.executes:
+            return
+        changed, kernel.demands = kernel.demands, {}
+        for node in changed:
+            flow, seat = node.flow, self.seats.get(node)
+            if seat and seat.spec is not node.spec:  # A revision has redefined it, so it had not started.
+                scheduler.drop(self.seats.pop(node).lane)
+                seat = None
+            if seat is None:
+                if not flow.wanted:
+                    continue
+                if obstacle := coordinator.catalog.obstacle(node, scheduler.limits, engine.workspaces):
+                    coordinator.park(obstacle)
+                    return
+                self.seats[node] = seat = Seat(coordinator, node)
+            if seat.priority != flow.priority:
+                seat.priority = flow.priority
+                scheduler.set_priority(seat.lane, flow.priority)
+            scheduler.demand(seat.lane, flow.wanted, now, seat.tokens)
+            if flow.returning or seat.lane.returning:
+                scheduler.returning(seat.lane, len(flow.returning))
+            if node.end:
+                self.vacate(seat)
+
+    def vacate(self, seat: Seat) -> None:
+        """Give up a lane if nothing more can need it."""
+        finished = self._coordinator.gone or (seat.node.end and not seat.lane.running)
+        if finished and not seat.executions and self.seats.get(seat.node) is seat:
+            self._scheduler.drop(self.seats.pop(seat.node).lane)
+
+    def withdraw(self) -> None:
+        """Ask for nothing more. What is held returns as the work that holds it stops."""
+        now = self._coordinator.engine.now()
+        for seat in list(self.seats.values()):
+            self._scheduler.demand(seat.lane, 0, now)
+            self.vacate(seat)

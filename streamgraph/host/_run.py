@@ -1,0 +1,241 @@
+"""A handle on a run, whoever coordinates it. All that it shows has been committed, and it reads at its own pace."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+
+from streamgraph.admission import parse_plan
+from streamgraph.host import _letters
+from streamgraph.host._catalog import Annotations, Catalog
+from streamgraph.host._engine import Engine
+from streamgraph.log import RunInfo, Store
+from streamgraph.projections import RecordView, RunProjection, Snapshot, outcome_of, read_records, result_of
+from streamgraph.values import NOTHING, decoder, storable
+from streamgraph.vocabulary.errors import BadValue, RunSuspended, StreamgraphError
+from streamgraph.vocabulary.outcomes import USER, Actor, Outcome, Receipt
+from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, decode_records
+
+if TYPE_CHECKING:
+    from streamgraph.host._custody import Custody
+
+T = TypeVar("T", covariant=True)
+V = TypeVar("V")
+
+PAGE = 2000
+MAX_KEY = 500
+
+
+class Run(Generic[T]):
+    def __init__(
+        self, engine: Engine, custody: Custody, id: str, catalog: Catalog, annotations: Annotations | None = None
+    ) -> None:
+        self.id = id
+        self._engine = engine
+        self._custody = custody
+        self._catalog = catalog
+        self._annotations = annotations  # Of its first plan.
+        self._ending: Record | None = None
+        self._projection: RunProjection | None = None
+        self._projecting = asyncio.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id!r}>"
+
+    async def result(self) -> T:
+        """Wait for the output's value. Raises `RunFailed`, or `RunSuspended` if the run cannot go on here."""
+        ending = await self._wait_for_end()
+        data = ending.data or {}
+        annotation: Any = Any
+        if len(results := data.get("results", ())) == 1:
+            annotations = self._annotations if data["revision"] == 1 else None
+            annotation = (annotations or await self._current_annotations()).of(results[0])
+        decode = decoder(list[annotation] if data.get("many") else annotation)
+        return cast(
+            T, result_of(ending, lambda ref: None if ref == NOTHING else decode(ref, self._engine.storage.fetch))
+        )
+
+    async def snapshot(self) -> Snapshot:
+        return await self._project(RunProjection.snapshot)
+
+    async def plan(self) -> dict[str, Any]:
+        """The plan with its revisions applied, as plain data."""
+        return await self._project(lambda projection, _: projection.plan())
+
+    async def records(self, after: int = 0) -> AsyncIterator[RecordView]:
+        """Every record past the position `after`, as it is committed, until the run ends."""
+        fetch = self._engine.storage.fetch
+        async for page in self._pages(after):
+            for record in page:
+                yield RecordView(record, self.id, fetch)
+
+    async def outcomes(self, operator: str, after: int = 0) -> AsyncIterator[Outcome[Any]]:
+        """An operator's outcomes as they settle, one for each item, until it ends. `after` is a log position.
+
+        If a control starts a new generation, its outcomes follow those of the old one.
+        """
+        annotations, now = await self._current_annotations(), await self.snapshot()
+        if operator not in annotations:
+            raise StreamgraphError(f"run {self.id!r} has no operator {operator!r}")
+        decode, fetch = decoder(annotations.of(operator)), self._engine.storage.fetch
+        ended = after >= now.position and now.operators[operator].ended is not None
+        if ended:
+            return
+        async for page in self._pages(after):
+            for record in page:
+                if record.position == now.position:
+                    ended = now.operators[operator].ended is not None
+                if record.operator != operator:
+                    continue
+                if record.type == "GenerationStarted" or record.type in TERMINAL_RECORDS.values():
+                    ended = record.type != "GenerationStarted"
+                if outcome := outcome_of(record, lambda ref: decode(ref, fetch)):
+                    yield outcome
+            if ended and page[-1].position >= now.position:
+                return
+
+    async def control(
+        self, control: _letters.Controls, *, key: str | None = None, actor: Actor | str | None = None
+    ) -> Receipt:
+        """Send a control, or a list that applies whole or not at all, and wait until the answer is on disk.
+
+        `actor` is a user's name or an `Actor`. The same `key` gets the same receipt, and applies nothing again.
+        """
+        engine = self._engine
+        if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY):
+            raise BadValue(f"a control's key must be text of 1 to {MAX_KEY} characters, but is {key!r:.80}")
+        key = uuid.uuid4().hex if key is None else storable(key)
+        body = _letters.written(control, key, _actor(actor))
+        if coordinator := engine.coordinators.get(self.id):
+            if key not in coordinator.kernel.receipts and not coordinator.kernel.ended:
+                coordinator.apply(_letters.opened(body, coordinator.blobs))
+            await coordinator.flush()
+            if receipt := coordinator.kernel.receipts.get(key):
+                return receipt
+        if not await self._project(lambda projection, _: projection.receipt(key)):
+            await self._send(body)
+        receipt, now = await self._project(
+            lambda projection, info: (projection.receipt(key), projection.snapshot(info))
+        )
+        return receipt or Receipt(False, f"the run ended as {now.status} at position {now.position}, before this came")
+
+    async def _send(self, body: bytes) -> None:
+        """Leave a control in the run's inbox, and wait until it has been taken."""
+        engine = self._engine
+        letter = await engine.storage.write(lambda store: store.post(self.id, body))
+        while True:
+            news = engine.listen(self.id)
+            try:
+                pending, info = await engine.storage.read(lambda store: (store.pending(letter), store.info(self.id)))
+                if not pending:
+                    return
+                if engine.storage.closed:
+                    raise RunSuspended(f"this host was left; the control waits in the inbox of run {self.id!r}")
+                if self.id in engine.coordinators:
+                    await self._custody.read_letters()
+                elif info.coordinator in (None, engine.storage.host):
+                    await self._custody.visit(self.id, self._catalog)
+                    continue
+                await news
+            finally:
+                news.cancel()
+
+    async def _wait_for_end(self) -> Record:
+        engine = self._engine
+        while not self._ending:
+            coordinator, news = engine.coordinators.get(self.id), engine.listen(self.id, every_commit=False)
+            try:
+                if not coordinator:
+                    info = await engine.storage.read(lambda store: store.info(self.id))
+                    if info.ended is not None:
+                        self._ending = await engine.storage.read(partial(_last_record, run=self.id))
+                        break
+                    await self._check_can_go_on(info, news)
+                await news
+                if coordinator:
+                    self._ending = coordinator.run._ending
+            finally:
+                news.cancel()
+        return self._ending
+
+    async def _pages(self, after: int) -> AsyncIterator[list[Record]]:
+        engine = self._engine
+        if type(after) is not int or after < 0:
+            raise BadValue(f"`after` must be a log position, 0 or more, but is {after!r:.80}")
+        while True:
+            coordinator, news = engine.coordinators.get(self.id), engine.listen(self.id)
+            try:
+                info = None
+                if coordinator and coordinator.position <= after:
+                    page = []
+                elif coordinator and coordinator.recent and coordinator.recent[0].position == after + 1:
+                    page = coordinator.recent
+                else:
+                    info, page = await engine.storage.read(partial(_page, run=self.id, after=after))
+                if not page:
+                    if info and info.ended is not None:
+                        return
+                    if info:
+                        await self._check_can_go_on(info, news)
+                    await news
+                    continue
+            finally:
+                news.cancel()
+            after = page[-1].position
+            yield page
+            if page[-1].type == "RunEnded":
+                return
+
+    async def _check_can_go_on(self, info: RunInfo, news: asyncio.Future[None]) -> None:
+        engine = self._engine
+        if news.done() or self.id in engine.coordinators:
+            return
+        if engine.storage.closed:
+            raise RunSuspended(f"run {self.id!r} had not ended when its host was left. Resume it on another.")
+        trouble = engine.troubles.get(self.id) if info.coordinator in (None, engine.storage.host) else None
+        if why := trouble or info.parked:
+            if search := self._custody.search:  # It may be about to be adopted.
+                await asyncio.wait([search])
+                if self.id in engine.coordinators:
+                    return
+            raise RunSuspended(f"run {self.id!r} is suspended: {why}")
+
+    async def _project(self, view: Callable[[RunProjection, RunInfo], V]) -> V:
+        def catch_up(store: Store) -> V:
+            info = store.info(self.id)  # First, or a run that ends between the two reads would look suspended.
+            projection = self._projection = self._projection or RunProjection(self.id, self._engine.storage.fetch)
+            projection.apply(read_records(store, self.id, projection.position))
+            return view(projection, info)
+
+        async with self._projecting:
+            return await self._engine.storage.read(catch_up)
+
+    async def _current_annotations(self) -> Annotations:
+        return Annotations(self._catalog, parse_plan(await self.plan()).operators)
+
+
+def _actor(actor: Actor | str | None) -> Actor:
+    if isinstance(actor, str):
+        actor = Actor("supervisor") if actor == "supervisor" else Actor("user", None if actor == "user" else actor)
+    actor = actor or USER
+    if not isinstance(actor, Actor) or actor.kind not in ("user", "supervisor"):
+        raise BadValue(f"a control comes from a user or the supervisor, not from {actor!r:.80}")
+    return Actor(actor.kind, actor.name and storable(str(actor.name))[:MAX_KEY])
+
+
+def _page(store: Store, run: str, after: int) -> tuple[RunInfo, list[Record]]:
+    info, page = store.info(run), []
+    for frame in store.frames(run, after):  # Whole frames, or a large one would be decoded once for each page.
+        page += decode_records(frame.records)[max(0, after + 1 - frame.first) :]
+        if len(page) >= PAGE:
+            break
+    return info, page
+
+
+def _last_record(store: Store, run: str) -> Record:
+    (frame,) = deque(store.frames(run), maxlen=1)
+    return decode_records(frame.records)[-1]

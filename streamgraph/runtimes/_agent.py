@@ -1,0 +1,191 @@
+"""An agent: a function, and what the catalog grants it. Its annotations say how values reach it and what it owes."""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial, update_wrapper
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from streamgraph.runtimes._context import BlockingContext, Context
+from streamgraph.values import NOTHING, Fetch, Ref, decoder, schema_of
+from streamgraph.vocabulary.errors import BadValue
+from streamgraph.vocabulary.grants import AgentGrant
+from streamgraph.vocabulary.plans import EFFECTS, Effect
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Call:
+    """How to call one function with stored values."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function = function
+        self.name = name
+        inner = function
+        while isinstance(inner, partial):
+            inner = inner.func
+        if not inspect.isroutine(inner) and not inspect.isclass(inner):
+            inner = type(inner).__call__
+        self.is_async = inspect.iscoroutinefunction(inner)
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # Some built-ins have none.
+            signature = inspect.signature(lambda *inputs: None)
+        resolve = partial(_resolve, inspect.unwrap(inner))
+        parameters = [
+            each for each in signature.parameters.values() if each.kind in (*_POSITIONAL, each.VAR_POSITIONAL)
+        ]
+        types = [resolve(each.annotation) for each in parameters]
+        self.wants_context = bool(parameters) and (
+            types[0] in (Context, BlockingContext) or (types[0] is Any and parameters[0].name == "ctx")
+        )
+        self.parameters, self.types = parameters[self.wants_context :], types[self.wants_context :]
+        self.returns = resolve(signature.return_annotation)
+
+    @cached_property
+    def decoders(self) -> list[Callable[[Ref, Fetch], Any]]:
+        names = [f"parameter {each.name!r}" for each in self.parameters]
+        return [self._decoder(type, name) for type, name in zip(self.types, names, strict=True)]
+
+    @cached_property
+    def check_result(self) -> Callable[[Ref, Fetch], Any] | None:
+        return None if self.returns is Any else self._decoder(self.returns, "the result")
+
+    @cached_property
+    def may_return_nothing(self) -> bool:
+        """Whether its annotation says so."""
+        try:
+            return self.check_result is not None and self.check_result(NOTHING, bytes) is None
+        except BadValue:
+            return False
+
+    def decode(self, arguments: Sequence[Ref], fetch: Fetch) -> list[Any]:
+        decoders, values = self.decoders, []
+        for index, argument in enumerate(arguments):
+            place = min(index, len(decoders) - 1)
+            if place < 0 or (place < index and self.parameters[place].kind in _POSITIONAL):
+                raise BadValue(f"{self.name} takes {len(decoders)} input(s), but gets {len(arguments)}")
+            try:
+                values.append(decoders[place](argument, fetch))
+            except BadValue as error:
+                raise BadValue(f"parameter {self.parameters[place].name!r} of {self.name}: {error}") from None
+        return values
+
+    def _decoder(self, annotation: Any, what: str) -> Callable[[Ref, Fetch], Any]:
+        try:
+            return decoder(annotation)
+        except BadValue as error:
+            raise BadValue(f"{what} of {self.name}: {error}") from None
+
+
+def _resolve(function: Any, annotation: Any) -> Any:
+    """An annotation as a type. One that names something out of reach, such as a local class, tells nothing."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    if isinstance(annotation, type):
+        return annotation
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    scope = getattr(function, "__globals__", None) or (vars(module) if module else {})
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"it": annotation}
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)["it"]
+    except NameError:
+        return Any
+
+
+class Agent(Generic[P, R]):
+    """A catalog entry. Calling it calls its function, so that tests of that need no host."""
+
+    __name__: str
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        effect: Effect = "none",
+        tools: Iterable[str] = (),
+        requires_gate: bool = False,
+        reconcile: Callable[..., Any] | None = None,
+        description: str | None = None,
+        unpriced: bool = False,
+    ) -> None:
+        if not callable(function):
+            raise BadValue(f"an agent must be a function, but got {function!r:.80}")
+        if effect not in EFFECTS:
+            raise BadValue(f"effect must be one of {', '.join(EFFECTS)}, but is {effect!r}")
+        self.__name__ = type(function).__name__
+        update_wrapper(self, function, updated=())
+        self.function = function
+        self.effect: Effect = effect
+        self.tools = (tools,) if isinstance(tools, str) else tuple(tools)
+        self.requires_gate = requires_gate
+        self.description = (getattr(function, "__doc__", None) or "").strip().partition("\n")[0]
+        self.description = self.description if description is None else description
+        self.unpriced = unpriced
+        self._reconcile = reconcile
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        return self.function(*arguments, **keywords)
+
+    # Annotations are read late, as they may name classes that are defined further down the user's module.
+    @cached_property
+    def call(self) -> Call:
+        return Call(self.function, self.__name__)
+
+    @cached_property
+    def reconcile(self) -> Call | None:
+        return self._reconcile and Call(self._reconcile, f"the reconcile function of {self.__name__}")
+
+    @cached_property
+    def grant(self) -> AgentGrant:
+        call = self.call
+        positional = [each for each in call.parameters if each.kind in _POSITIONAL]
+        return AgentGrant(
+            effect=self.effect,
+            tools=self.tools,
+            requires_gate=self.requires_gate,
+            reconciles=self._reconcile is not None,
+            unpriced=self.unpriced,
+            description=self.description,
+            parameters=tuple(map(schema_of, call.types)),
+            required=sum(each.default is each.empty for each in positional),
+            variadic=len(positional) < len(call.parameters),
+            returns=schema_of(call.returns),
+        )
+
+
+class _Options(typing.TypedDict, total=False):
+    effect: Effect
+    tools: Iterable[str]
+    requires_gate: bool
+    reconcile: Callable[..., Any] | None
+    description: str | None
+    unpriced: bool
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Agent[P, R]: ...
+
+
+@overload
+def agent(function: Callable[P, R], /, **options: typing.Unpack[_Options]) -> Agent[P, R]: ...
+@overload
+def agent(**options: typing.Unpack[_Options]) -> _Decorator: ...
+def agent(function: Callable[..., Any] | None = None, /, **options: typing.Unpack[_Options]) -> Any:
+    """Declare what a function may do, by a call or as a decorator. A bare function has no effects and no tools.
+
+    `reconcile` takes the same arguments, and is called when external work ended without a result. It returns the
+    result if the effect happened and raises `NotPerformed` if it did not. Any other exception leaves it to a user.
+    """
+    return partial(Agent, **options) if function is None else Agent(function, **options)
+
+
+def as_agent(entry: Callable[..., Any]) -> Agent[..., Any]:
+    return entry if isinstance(entry, Agent) else Agent(entry)

@@ -1,0 +1,286 @@
+"""An agent's line to the engine, for one attempt. Every call on it is also a sign of life."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+
+from streamgraph.kernel import Attempt, unread_advice
+from streamgraph.values import Ref, decoder, encode, fingerprint, jsonable, plain, storable
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.errors import BadLimit, BadValue, Fenced
+from streamgraph.vocabulary.outcomes import Usage
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_TEXT = 2000
+
+
+class Session(Protocol):
+    """The host's side of one running attempt."""
+
+    attempt: Attempt
+    interrupted: bool
+    workspace: Path | None
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def tools(self) -> tuple[str, ...]: ...
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
+    def fetch(self, digest: bytes) -> bytes: ...
+    def stow(self, value: object) -> Ref: ...
+    def heartbeat(self) -> None: ...
+
+    async def report(self, fact: facts.AttemptFact) -> None:
+        """Queue a fact for the log. It waits only if a great many are queued."""
+
+    async def flush(self) -> None: ...
+
+    async def lend(self, fact: facts.Stalled | facts.PermissionAsked) -> None:
+        """Report a wait, give back the permits, and return once they have been granted again."""
+
+
+def usage_of(tokens: int | None = None, **amounts: float) -> Usage:
+    """A checked usage report: one bad number would corrupt every account that it is added to."""
+    for unit, amount in {"tokens": 0 if tokens is None else tokens, **amounts}.items():
+        if unit not in Usage.__struct_fields__:
+            raise BadLimit(f"usage has no unit {unit!r}; it has {', '.join(Usage.__struct_fields__)}")
+        kinds = (int, float) if unit == "usd" else (int,)
+        if type(amount) not in kinds or not (math.isfinite(amount) and 0 <= amount <= 10**12):
+            wanted = "a number" if unit == "usd" else "a whole number"
+            raise BadLimit(f"usage of {unit} must be {wanted} from 0 to 10^12, but is {amount!r}")
+    counts = cast(dict[str, int], amounts)
+    total = counts.get("input_tokens", 0) + counts.get("output_tokens", 0) if tokens is None else tokens
+    return Usage(tokens=total, **counts)
+
+
+class _Briefing:
+    """What an attempt may read."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._attempt = session.attempt
+        self._node, self._work = session.attempt.node, session.attempt.work
+
+    @property
+    def run_id(self) -> str:
+        return self._session.run_id
+
+    @property
+    def operator(self) -> str:
+        return self._node.name
+
+    @property
+    def key(self) -> str | None:
+        """The key of its item; None for a single-valued operator."""
+        return self._work.key.text or None
+
+    @property
+    def attempt(self) -> int:
+        """From 1."""
+        return self._attempt.number
+
+    @property
+    def round(self) -> int:
+        """In a loop, from 1."""
+        return self._work.step // self._node.agent_count + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this piece of work, and for no other."""
+        work = self._work
+        parts = [self._node.kernel.start.nonce, self.operator, work.key.text, work.step, work.generation]
+        return sha256(encode(parts)).hexdigest()[:32]
+
+    @property
+    def deps(self) -> Any:
+        """The host's clients and secrets."""
+        return self._session.deps
+
+    @property
+    def objective(self) -> str | None:
+        return self._node.spec.objective
+
+    @property
+    def tools(self) -> tuple[str, ...]:
+        """The tools that the plan grants it."""
+        return self._session.tools
+
+    @property
+    def workspace(self) -> Path | None:
+        return self._session.workspace
+
+    @cached_property
+    def context(self) -> dict[str, Any]:
+        """The entries of the run's context that the plan grants it."""
+        granted = () if self._work.isolated else self._node.spec.context
+        whole = plain(self._node.kernel.start.context, self._session.fetch) if granted else {}
+        return {name: whole[name] for name in granted}
+
+    @property
+    def emitted(self) -> Mapping[str, Any]:
+        """The messages of this piece of work that are already out, from any attempt: their values, by key."""
+        messages = dict(self._work.messages or {})
+        return {key: plain(message.value, self._session.fetch) for key, message in messages.items()}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it has been told to stop. A plain function that runs for long should look now and then."""
+        return self._session.interrupted
+
+    @property
+    def closing(self) -> str | None:
+        """For a finalizer: the status with which the run is closing."""
+        conclusion = self._node.kernel.conclusion
+        return conclusion.status if conclusion else None
+
+    def restore(self, type: Any = Any) -> Any:
+        """The last checkpoint of this piece of work, decoded to `type`; None if there is none."""
+        checkpoint = self._work.checkpoint
+        return checkpoint and decoder(type)(checkpoint.value, self._session.fetch)
+
+
+class Context(_Briefing):
+    """The first parameter of an agent that wants one: annotate it as `Context`, or name it `ctx`."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        # An attempt that goes on from a checkpoint does not emit again what came before it, so counting resumes there.
+        self._sent = self._work.checkpoint.emitted if self._work.checkpoint else 0
+        earlier = list(self._work.messages or ())[: self._sent]
+        self._occurrences = Counter(key.partition(":")[0] for key in earlier)
+
+    async def emit(self, value: object, key: str | int | None = None) -> None:
+        """Send a message downstream. One with a key that is already out is not sent again.
+
+        It returns once the message is queued, or when a reader's buffer is full, once there is room.
+        """
+        session, attempt = self._session, self._attempt
+        if key is not None and (type(key) not in (str, int) or not 0 < len(str(key)) <= MAX_TEXT):
+            raise BadValue(f"a message's key must be an integer, or text of 1 to {MAX_TEXT} characters: {key!r:.80}")
+        if self._node.flow.pressure and not attempt.fenced:
+            await session.lend(facts.Stalled(attempt.id))
+        ref = session.stow(value)
+        if key is None:
+            content = fingerprint(ref, session.fetch)
+            self._occurrences[content] += 1
+            key = f"{content}:{self._occurrences[content]}"
+        self._sent += 1
+        await session.report(facts.Emitted(attempt.id, storable(str(key)), ref))
+
+    async def flush(self) -> None:
+        """Return once all that it has reported is on disk."""
+        await self._session.flush()
+
+    async def progress(
+        self,
+        /,
+        done: float | str | None = None,
+        total: float | None = None,
+        message: str | None = None,
+        **details: object,
+    ) -> None:
+        """Say how far it is: `progress(3, 10)`, `progress("reading")`, or both."""
+        if isinstance(done, str):
+            done, message = None, done
+        for amount in (done, total):
+            if amount is not None and not (isinstance(amount, int | float) and abs(amount) < 2**53):
+                raise BadValue(f"progress counts with finite numbers, but got {amount!r:.80}")
+        shown = {name: storable(str(jsonable(encode(it), bytes)))[:MAX_TEXT] for name, it in details.items()}
+        shown_message = message and storable(str(message))[:MAX_TEXT]
+        fields = {**shown, "done": done, "total": total, "message": shown_message}
+        await self._session.report(
+            facts.Progressed(self._attempt.id, {n: it for n, it in fields.items() if it is not None})
+        )
+
+    async def usage(self, /, tokens: int | None = None, **amounts: float) -> None:
+        """Add to what it has spent: `tokens`, `usd`, `tool_calls`, `input_tokens`, `output_tokens`, `cached_tokens`."""
+        await self._session.report(facts.Used(self._attempt.id, usage_of(tokens, **amounts)))
+
+    async def heartbeat(self) -> None:
+        self._session.heartbeat()
+
+    async def commit_effect(self, label: str) -> None:
+        """Call this before doing something to the world. If it raises `Fenced`, do not.
+
+        From here until a checkpoint or a result, the work is never run again without someone finding out how it went.
+        """
+        session, attempt = self._session, self._attempt
+        await session.report(facts.EffectBegun(attempt.id, storable(str(label))[:MAX_TEXT]))
+        if not attempt.fenced:
+            await session.flush()
+            if not session.interrupted:
+                return
+        raise Fenced(f"attempt {attempt.number} of {self.operator!r} was cancelled, so it must not do {label!r}")
+
+    async def checkpoint(self, state: object) -> None:
+        """Save what a later attempt needs to go on from here, which includes how any effect so far went."""
+        await self._session.report(facts.Checkpointed(self._attempt.id, self._session.stow(state), self._sent))
+        await self._session.flush()
+
+    async def ask_permission(self, request: object) -> bool:
+        """Wait, holding no permits, until a user approves or rejects the request."""
+        if not self._attempt.fenced:
+            await self._session.lend(facts.PermissionAsked(self._attempt.id, self._session.stow(request)))
+        return self._attempt.permitted and not self._attempt.fenced
+
+    async def advice(self) -> list[str]:
+        """The advice for this work that this attempt has not yet had."""
+        self._session.heartbeat()
+        texts = [] if self._attempt.fenced else [advice.text for advice in unread_advice(self._attempt)]
+        if texts:
+            await self._session.report(facts.AdviceTaken(self._attempt.id))
+            await self._session.flush()
+        return texts
+
+    async def milestone(self, news: object) -> None:
+        """Tell the supervisor something that may change its mind."""
+        await self._session.report(facts.Signalled(self._attempt.id, "milestone", self._session.stow(news)))
+
+    async def request_decomposition(self, proposal: object) -> None:
+        """Ask the supervisor to split the work up, which an agent cannot do itself."""
+        await self._session.report(facts.Signalled(self._attempt.id, "decomposition", self._session.stow(proposal)))
+
+
+def _blocking(
+    method: Callable[Concatenate[Context, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["BlockingContext", P], T]:
+    def call(self: "BlockingContext", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        session = self._session
+        if asyncio._get_running_loop() is session.loop:  # A plain wrapper has handed it on to a coroutine.
+            return cast(T, method(self._inner, *arguments, **keywords))
+        if session.interrupted and method is not Context.usage:  # A thread cannot be cancelled in any other way.
+            raise Fenced(f"attempt {self.attempt} of {self.operator!r} was told to stop")
+        return asyncio.run_coroutine_threadsafe(method(self._inner, *arguments, **keywords), session.loop).result()
+
+    call.__doc__ = method.__doc__
+    return call
+
+
+class BlockingContext(_Briefing):
+    """The context of a plain function, which runs on a thread: the same calls, without `await`."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._inner = Context(session)
+
+    emit = _blocking(Context.emit)
+    flush = _blocking(Context.flush)
+    progress = _blocking(Context.progress)
+    usage = _blocking(Context.usage)
+    heartbeat = _blocking(Context.heartbeat)
+    commit_effect = _blocking(Context.commit_effect)
+    checkpoint = _blocking(Context.checkpoint)
+    ask_permission = _blocking(Context.ask_permission)
+    advice = _blocking(Context.advice)
+    milestone = _blocking(Context.milestone)
+    request_decomposition = _blocking(Context.request_decomposition)

@@ -1,0 +1,57 @@
+"""What tests of whole runs share."""
+
+import asyncio
+import re
+
+from streamgraph.log import Append, RunInfo, open_store
+from streamgraph.replay import replay
+from streamgraph.values import stow
+
+_POINTER = re.compile(re.escape(stow(bytes(1000), {})[:3]) + b"(.{32})", re.DOTALL)
+
+
+def commits(db, run):
+    """How many commits a run has."""
+    with open_store(db) as store:
+        return sum(1 for _ in store.frames(run))
+
+
+def crashed_copy(db, run, count, copy):
+    """Write to `copy` the store that would be left if the run's host had died after `count` commits."""
+    with open_store(db) as source, open_store(copy, write=True) as target:
+        info, frames = source.info(run), list(source.frames(run))
+        fresh = RunInfo(id=run, graph=info.graph, owner=info.owner, labels=info.labels, created=info.created)
+        for index, frame in enumerate(frames[:count]):
+            blobs, unread = {}, [frame.inputs + frame.records]
+            while unread:
+                for digest in set(_POINTER.findall(unread.pop())) - set(blobs):
+                    blobs[digest] = source.blob(digest)
+                    unread.append(blobs[digest])
+            append = Append(run, 1, frame, blobs, create=None if index else fresh)
+            if index == len(frames) - 1:
+                append.status, append.ended = info.status, info.ended
+            assert not target.commit([append])
+    return copy
+
+
+def check_replays(db, kinds=()):
+    with open_store(db) as store:
+        for info in store.runs(archived=None):
+            replay(store, info.id, kinds)
+
+
+async def all_records(run, type=None, operator=None):
+    """The records of a run that has ended or will, perhaps only some."""
+    return [each async for each in run.records() if type in (None, each.type) and operator in (None, each.operator)]
+
+
+async def until(run, type, operator=None, after=0):
+    """Wait for a record."""
+    async for record in run.records(after):
+        if record.type == type and operator in (None, record.operator):
+            return record
+    raise AssertionError(f"run {run.id} ended without {type}")
+
+
+def now():
+    return asyncio.get_running_loop().time()
