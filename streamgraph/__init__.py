@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from streamgraph.vocabulary.outcomes import Actor, Outcome, Patched, Receipt, Usage, Verdict, Verified
     from streamgraph.vocabulary.plans import Budget, Plan, Retry
     from streamgraph.vocabulary.predicates import Predicate, field
+    from streamgraph.workspaces import Merge, merge_patches
 
 # Cheapest first.
 _HOMES = (
@@ -67,6 +68,7 @@ _HOMES = (
     "builder",
     "runtimes",
     "supervisor",
+    "workspaces",
     "host",
 )
 
@@ -90,6 +92,7 @@ __all__ = [
     "Graph",
     "Host",
     "InvalidateResult",
+    "Merge",
     "NotPerformed",
     "Outcome",
     "Patched",
@@ -130,6 +133,7 @@ __all__ = [
     "agent",
     "field",
     "load_plan",
+    "merge_patches",
     "open",
 ]
 

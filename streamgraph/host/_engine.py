@@ -20,6 +20,7 @@ from streamgraph.log import Append
 from streamgraph.runtimes import Threads
 from streamgraph.scheduler import Limits, Scheduler
 from streamgraph.vocabulary.errors import StoreError
+from streamgraph.workspaces import Copies
 
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
@@ -46,6 +47,7 @@ class Engine:
         self.threads = Threads("agent")
         self.deps = deps
         self.workspaces = workspaces
+        self.copies = Copies()
         self.cancel_grace = cancel_grace
         self.granting = True
         self.coordinators: dict[str, Coordinator] = {}

@@ -9,31 +9,29 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from streamgraph.host import _endings
 from streamgraph.host._watch import Watch
 from streamgraph.kernel import Attempt
 from streamgraph.runtimes import Agent, BlockingContext, Context
-from streamgraph.values import NOTHING, Ref, encode, storable, stow
+from streamgraph.values import Ref, encode, record_of, stow
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import BadValue, Fenced, NotPerformed, RetryAfter, RunSuspended, StoreError
+from streamgraph.vocabulary.errors import (
+    BadValue,
+    Fenced,
+    RetryAfter,
+    RunSuspended,
+    StoreError,
+    StreamgraphError,
+)
 from streamgraph.vocabulary.outcomes import Failure
 
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
 
 MAX_QUEUED = 1000  # Uncommitted records of one run, past which an agent that reports more has to wait.
-MAX_MESSAGE = 2000
-MAX_TRACE = 8000
-
-
-class _Rejected(Exception):
-    """The engine's own objection to an attempt, as opposed to anything that the agent raised."""
-
-    def __init__(self, code: str, message: str, *, called: bool = True) -> None:
-        self.failure, self.called = Failure(code, storable(message)[:MAX_MESSAGE]), called
 
 
 class Execution:
@@ -132,116 +130,79 @@ class Execution:
     # Its own course.
 
     async def _run(self) -> None:
-        attempt = self.attempt
+        attempt, coordinator = self.attempt, self._coordinator
         fact: facts.Succeeded | facts.Failed
         try:
-            fact = facts.Succeeded(attempt.id, await self._call())
+            data = await (self._call_in_workspace() if self._seat.spec.workspace else self._call())
+            fact = facts.Succeeded(attempt.id, stow(data, coordinator.blobs))
         except (KeyboardInterrupt, GeneratorExit):  # The process is going down, and the attempt is lost with it.
             raise
         except BaseException as error:
-            fact = self._failure(error)
-        finally:
-            self.cancellable = False
+            if isinstance(error, RetryAfter):
+                coordinator.engine.scheduler.cool(self._seat.lane, coordinator.engine.now() + error.seconds)
+            elif isinstance(error, _endings.Unready):
+                coordinator.park(str(error))
+            fact = _endings.failed(error, attempt, interrupted=self.interrupted)
         self._finish(fact)
 
-    async def _call(self) -> Ref:
-        attempt, agent, coordinator = self.attempt, self._agent, self._coordinator
-        node, work, spec = attempt.node, attempt.work, self._seat.spec
+    async def _call_in_workspace(self) -> bytes:
+        engine, wanted = self._coordinator.engine, self._seat.spec.workspace
+        assert wanted
+        self.workspace = engine.workspaces[wanted.name]
+        if wanted.access != "private":
+            return await self._call()
+        try:
+            copy = await engine.threads.call(engine.copies.make, self.workspace)
+        except StreamgraphError as error:
+            raise _endings.Rejected("workspace", str(error), called=False) from None
+        try:
+            self.workspace = copy.path
+            data = await self._call()
+            return record_of({"value": data, "patch": encode(await engine.threads.call(copy.patch))})
+        finally:
+            await engine.threads.call(copy.remove)
+
+    async def _call(self) -> bytes:
+        attempt, agent, spec = self.attempt, self._agent, self._seat.spec
         if self.interrupted or attempt.fenced:
-            raise _Rejected("cancelled", "it was cancelled before it began", called=False)
+            raise _endings.Rejected("cancelled", "it was cancelled before it began", called=False)
         call = agent.reconcile if attempt.reconciling else agent.call
         if call is None:
-            raise _Rejected("no_reconcile", f"{agent.__name__} no longer has a reconcile function")
+            raise _endings.Rejected("no_reconcile", f"{agent.__name__} no longer has a reconcile function")
         try:
-            arguments = call.decode(work.arguments, self.fetch)
+            arguments = call.decode(attempt.work.arguments, self.fetch)
         except BadValue as error:
-            raise self._undecodable(error) from None
+            raise _endings.undecodable(error, attempt, agent) from None
         except StoreError as error:
-            raise _Unready(f"an input of {node.name!r} cannot be read: {error}") from None
+            raise _endings.Unready(f"an input of {spec.name!r} cannot be read: {error}") from None
         if call.wants_context:
             arguments.insert(0, Context(self) if call.is_async else BlockingContext(self))
         if agent.effect == "external" and not attempt.external and not attempt.reconciling:
             await Context(self).commit_effect(agent.__name__)  # It has been declared so since the run started.
-        if spec.workspace:
-            self.workspace = coordinator.engine.workspaces[spec.workspace.name]
         if spec.timeout or spec.idle_timeout:
             self._watch = Watch(self.loop, spec.timeout, spec.idle_timeout, self._time_out)
-
-        if call.is_async:
-            value = call.function(*arguments)
-        else:
-            value = await coordinator.engine.threads.call(contextvars.copy_context().run, call.function, *arguments)
-        if call.is_async or inspect.isawaitable(value):
-            self.cancellable = True
-            if self.interrupted:
-                self.task.cancel()
-            value = await value
-
-        if value is None and (work.required or node.admitted.branch) and self._misses_output():
-            message = f"{agent.__name__} returned nothing, where its result is required"
-            raise _Rejected("delegation_output_missing", message)
         try:
-            data = encode(value)
-            if check := agent.call.check_result:
-                check(data, self.fetch)
-            if spec.output and work.agent == node.agent_count - 1:
-                self._seat.check_output(data, self.fetch)
-        except BadValue as error:
-            raise _Rejected("invalid_output", f"the result of {agent.__name__}: {error}") from None
-        return stow(data, coordinator.blobs)
-
-    def _misses_output(self) -> bool:
-        node, schema = self.attempt.node, self._seat.spec.output
-        if not (self.attempt.work.required or node.readers or node.name == node.kernel.topology.output):
-            return False
-        if schema:
-            try:
-                self._seat.check_output(NOTHING, self.fetch)
-            except BadValue:
-                return True
-            return False
-        return not self._agent.call.may_return_nothing
-
-    def _undecodable(self, error: BadValue) -> Exception:
-        """Under the code that the run started with, that is the work's failure. Under other code, it is a deploy's."""
-        name = self._seat.spec.agents[self.attempt.work.agent]
-        stored = self.attempt.node.kernel.topology.grants.agents[name]
-        if encode(stored.parameters) == encode(self._agent.grant.parameters):
-            return _Rejected("invalid_input", str(error), called=False)
-        return _Unready(f"a stored value no longer fits {error}")
-
-    def _failure(self, error: BaseException) -> facts.Failed:
-        id, engine = self.attempt.id, self._coordinator.engine
-        performed = self.attempt.reconciling  # A `reconcile` function that was not called has found nothing out.
-        if isinstance(error, _Rejected):
-            return facts.Failed(id, error.failure, not_performed=not (error.called or performed))
-        text = storable("".join(traceback.format_exception_only(error)).strip())[:MAX_MESSAGE]
-        if isinstance(error, _Unready):
-            self._coordinator.park(str(error))
-            return facts.Failed(id, Failure("parked", storable(str(error))), None, not performed, 0.0)
-        if isinstance(error, RetryAfter):
-            engine.scheduler.cool(self._seat.lane, engine.now() + error.seconds)
-            failure = Failure("rate_limited", f"told to retry after {error.seconds:g} s")
-            # A request that was turned away did nothing, but says nothing of an effect committed before it.
-            refused = not performed and self.attempt.work.effects in ((), (self.attempt.node.name,))
-            return facts.Failed(id, failure, None, refused, error.seconds)
-        if self.interrupted and isinstance(error, asyncio.CancelledError | Fenced):
-            return facts.Failed(id, Failure("cancelled", "it stopped when told to"))
-        if isinstance(error, asyncio.CancelledError) and self.task.cancelling():  # As when its loop shuts down.
-            return facts.Failed(id, Failure("cancelled", "its task was cancelled from outside"), retry_after=0.0)
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        trace = storable("".join(traceback.format_exception(type(error), error, frames)))[-MAX_TRACE:]
-        return facts.Failed(id, Failure("exception", text), trace, isinstance(error, NotPerformed))
+            if call.is_async:
+                value = call.function(*arguments)
+            else:
+                threads = self._coordinator.engine.threads
+                value = await threads.call(contextvars.copy_context().run, call.function, *arguments)
+            if call.is_async or inspect.isawaitable(value):
+                self.cancellable = True
+                if self.interrupted:
+                    self.task.cancel()
+                value = await value
+        finally:
+            self.cancellable = False
+            if self._watch:
+                self._watch.pause()
+        return _endings.encoded_result(value, attempt, agent, self._seat.check_output, self.fetch)
 
     def _finish(self, fact: facts.Succeeded | facts.Failed) -> None:
         coordinator, seat, usage = self._coordinator, self._seat, self.attempt.usage
         engine = coordinator.engine
         if self._grace:
             self._grace.cancel()
-        if self._watch:
-            self._watch.pause()
         if self._reports:
             coordinator.apply(fact)
             self._reports = False
@@ -280,7 +241,3 @@ class Execution:
         self._reports = False
         self._coordinator.executions.pop(self.attempt.id, None)
         self._release(keep_workspace=True)
-
-
-class _Unready(Exception):
-    """The work cannot be done by this host as it is, which is no fault of the work's."""

@@ -84,6 +84,7 @@ class Host:
             engine.after_cycle = self._leases.check
             self._entered = engine
             await self._leases.exchange()
+            await self._sweep(engine)
             self._custody.look()
             if self._custody.search:  # With very many orphans, the rest are adopted in the background.
                 await asyncio.wait([self._custody.search], timeout=ADOPTION_WAIT_SECONDS)
@@ -252,9 +253,15 @@ class Host:
                 self._programs.popitem(last=False)
         return self._programs[key][1]
 
-    def _on_change(self) -> None:
+    async def _sweep(self, engine: Engine) -> None:
+        if self._workspaces:
+            await engine.threads.call(engine.copies.sweep, list(self._workspaces.values()))
+
+    def _on_change(self, departure: bool) -> None:
         """Another process has written to the store, or has come or gone."""
         if engine := self._entered:
+            if departure:
+                engine.spawn(self._sweep(engine))
             engine.announce_remote()
             self._leases.refresh()
             self._custody.look()
@@ -294,6 +301,8 @@ class Host:
             task.cancel()
         try:
             await asyncio.shield(engine.storage.close())
+            if self._workspaces:
+                await engine.threads.call(engine.copies.close)
         finally:
             engine.threads.close()
             engine.announce_remote()

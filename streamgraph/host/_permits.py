@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from streamgraph.kernel import Node
 from streamgraph.scheduler import Wait
-from streamgraph.values import Fetch, Ref, validator
+from streamgraph.values import validator
 from streamgraph.vocabulary import facts
 
 if TYPE_CHECKING:
@@ -27,6 +25,7 @@ class Seat:
         self.spec = spec = node.spec
         self.priority = node.flow.priority
         self.tokens = (spec.reserve and spec.reserve.tokens) or 0
+        self.check_output = validator(spec.output) if spec.output else None
         workspace = spec.workspace if spec.workspace and spec.workspace.access == "write" else None
         self.lane = coordinator.engine.scheduler.lane(
             self,
@@ -38,10 +37,6 @@ class Seat:
             limit=spec.concurrency,
             exclusive=str(coordinator.engine.workspaces[workspace.name]) if workspace else None,
         )
-
-    @cached_property
-    def check_output(self) -> Callable[[Ref, Fetch], None]:
-        return validator(self.spec.output or {})
 
     def use(self, count: int, now: float) -> None:
         coordinator, flow = self.coordinator, self.node.flow

@@ -35,7 +35,7 @@ class Storage:
         self._cache: OrderedDict[bytes, bytes] = OrderedDict()
         self._cached_bytes = 0
 
-    async def open(self, on_change: Callable[[], None]) -> None:
+    async def open(self, on_change: Callable[[bool], None]) -> None:
         await self._writing.call(self._open)
         self.host = self._writer.host
         threading.Thread(target=self._watch, args=(on_change,), name="streamgraph-watch", daemon=True).start()
@@ -104,7 +104,7 @@ class Storage:
         with self._write_lock:
             return job(self._writer)
 
-    def _watch(self, on_change: Callable[[], None]) -> None:
+    def _watch(self, on_change: Callable[[bool], None]) -> None:
         hosts, roll_call, unaccounted = {self.host}, 0.0, True
         while not self._stopped.wait(POLL_SECONDS):
             # A store that cannot be read now fails the next commit too, which is where that is reported.
@@ -120,6 +120,6 @@ class Storage:
                     unaccounted |= changed
                 if changed or hosts != before:
                     try:
-                        self._writing.loop.call_soon_threadsafe(on_change)
+                        self._writing.loop.call_soon_threadsafe(on_change, bool(before - hosts))
                     except RuntimeError:  # The loop ended without leaving the host.
                         return

@@ -1,0 +1,100 @@
+"""From how an agent's call came back to what the log is told: is its result good, and what does its exception mean?"""
+
+import asyncio
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from streamgraph.kernel import Attempt
+from streamgraph.runtimes import Agent
+from streamgraph.values import NOTHING, Fetch, Ref, encode, storable
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.errors import BadValue, Fenced, NotPerformed, RetryAfter
+from streamgraph.vocabulary.outcomes import Failure
+
+MAX_MESSAGE = 2000
+MAX_TRACE = 8000
+_HERE = str(Path(__file__).parent)
+
+Check = Callable[[Ref, Fetch], None]
+
+
+class Rejected(Exception):
+    """The engine's own objection to an attempt, as opposed to anything that the agent raised."""
+
+    def __init__(self, code: str, message: str, *, called: bool = True) -> None:
+        self.failure, self.called = Failure(code, storable(message)[:MAX_MESSAGE]), called
+
+
+class Unready(Exception):
+    """This host cannot do the work as it is, which is no fault of the work's."""
+
+
+def encoded_result(
+    value: object, attempt: Attempt, agent: Agent[..., Any], schema: Check | None, fetch: Fetch
+) -> bytes:
+    """A result unlocks nothing until it fits its agent's annotation and its operator's schema."""
+    node = attempt.node
+    if value is None and (attempt.work.required or node.admitted.branch) and _is_missed(attempt, agent, schema, fetch):
+        raise Rejected("delegation_output_missing", f"{agent.__name__} returned nothing, where its result is required")
+    try:
+        data = encode(value)
+        if check := agent.call.check_result:
+            check(data, fetch)
+        if schema and attempt.work.agent == node.agent_count - 1:
+            schema(data, fetch)
+    except BadValue as error:
+        raise Rejected("invalid_output", f"the result of {agent.__name__}: {error}") from None
+    return data
+
+
+def _is_missed(attempt: Attempt, agent: Agent[..., Any], schema: Check | None, fetch: Fetch) -> bool:
+    node = attempt.node
+    if not (attempt.work.required or node.readers or node.name == node.kernel.topology.output):
+        return False
+    if schema is None:
+        return not agent.call.may_return_nothing
+    try:
+        schema(NOTHING, fetch)
+    except BadValue:
+        return True
+    return False
+
+
+def undecodable(error: BadValue, attempt: Attempt, agent: Agent[..., Any]) -> Exception:
+    """Under the code that the run started with, that is the work's failure. Under other code, it is a deploy's."""
+    node = attempt.node
+    stored = node.kernel.topology.grants.agents[node.spec.agents[attempt.work.agent]]
+    if encode(stored.parameters) == encode(agent.grant.parameters):
+        return Rejected("invalid_input", str(error), called=False)
+    return Unready(f"a stored value no longer fits {error}")
+
+
+def summary(error: BaseException) -> str:
+    return storable("".join(traceback.format_exception_only(error)).strip())[:MAX_MESSAGE]
+
+
+def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> facts.Failed:
+    id = attempt.id
+    # Not having run shows that nothing happened, except for a `reconcile` function, which has then found nothing out.
+    nothing_happened = not attempt.reconciling
+    if isinstance(error, Rejected):
+        return facts.Failed(id, error.failure, not_performed=nothing_happened and not error.called)
+    if isinstance(error, Unready):
+        return facts.Failed(id, Failure("parked", storable(str(error))), None, nothing_happened, 0.0)
+    if isinstance(error, RetryAfter):
+        # A request that was turned away did nothing, but says nothing of an effect committed before it.
+        refused = nothing_happened and attempt.work.effects in ((), (attempt.node.name,))
+        failure = Failure("rate_limited", f"told to retry after {error.seconds:g} s")
+        return facts.Failed(id, failure, None, refused, error.seconds)
+    if interrupted and isinstance(error, asyncio.CancelledError | Fenced):
+        return facts.Failed(id, Failure("cancelled", "it stopped when told to"))
+    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+        # As when its loop shuts down. That is not the work's fault, so it costs no retry.
+        return facts.Failed(id, Failure("cancelled", "its task was cancelled from outside"), retry_after=0.0)
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_HERE):
+        frames = frames.tb_next
+    trace = storable("".join(traceback.format_exception(type(error), error, frames)))[-MAX_TRACE:]
+    return facts.Failed(id, Failure("exception", summary(error)), trace, isinstance(error, NotPerformed))
