@@ -56,9 +56,9 @@ def analyse(file: Path) -> Findings:
     return findings
 
 
-def write_report(outcomes: list[sg.Outcome[Findings]]) -> str:
+def write_report(files: list[Path], outcomes: list[sg.Outcome[Findings]]) -> str:
     analysed = [outcome.value for outcome in outcomes if outcome.status == "completed"]
-    failures = [outcome.error for outcome in outcomes if outcome.status != "completed"]
+    failures = [f"{file}: {outcome.error}" for file, outcome in zip(files, outcomes, strict=True) if outcome.error]
     functions = [function for findings in analysed for function in findings.functions]
     tangled = sorted(functions, key=lambda function: -function.branches)
     longest = sorted(functions, key=lambda function: -function.lines)
@@ -83,4 +83,4 @@ graph = sg.Graph("audit")
 files = graph.task("files", list_files, graph.input)
 findings = graph.map("analyse", analyse, files.items)
 outcomes = graph.all_settled("outcomes", findings)  # A file that fails is counted, and the others go on.
-graph.output = graph.task("report", write_report, outcomes)
+graph.output = graph.task("report", write_report, files, outcomes)

@@ -103,7 +103,7 @@ class _Follower:
             pause = max(POLL_SECONDS, POLL_SECONDS_PER_OPERATOR * len(snapshot.operators))
             await asyncio.wait([result, self._interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         if result.cancel():
-            tell(f"Suspending: running work has {self._grace:g} s to finish. Press Ctrl-C again to leave at once.")
+            tell(f"Suspending: running work has {self._grace:g} s to finish. A second Ctrl-C leaves at once.")
             return None
         try:
             with suppress(RunFailed):

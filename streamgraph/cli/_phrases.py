@@ -8,10 +8,10 @@ from streamgraph.projections import OperatorSnapshot, Snapshot, Wait
 from streamgraph.vocabulary.outcomes import Usage
 
 _WAITS = {
-    "permit": "waits for a permit",
-    "rate": "waits for the rate limit",
-    "cooldown": "waits for the cooldown",
-    "budget": "waits for the budget",
+    "permit": "waits for {}",
+    "rate": "waits for the rate limit of {}",
+    "cooldown": "waits for {} to cool down",
+    "budget": "waits for the budget of {}",
     "paused": "paused",
     "backpressure": "waits for room downstream",
     "backlog": "waits for the supervisor to catch up",
@@ -66,18 +66,18 @@ def fraction(operator: OperatorSnapshot) -> str:
 
 
 def activity(operator: OperatorSnapshot, now: float) -> str:
-    """What else there is to say of an operator, beside its status and progress."""
+    """What else there is to say of an operator, beside its status and progress: the most pressing first."""
     stopping = sum(attempt.status == "stopping" for attempt in operator.running)
     running = len(operator.running) - stopping
     return listing(
         running and operator.running[-1].key is not None and f"{running:,} running",
         stopping and f"{stopping:,} stopping",
         *(f"{number:,} {status}" for status, number in operator.items.items() if status != "completed"),
+        "paused" if operator.paused and running else operator.wait and _wait(operator.wait, now),
+        running and (operator.progress or {}).get("message"),
+        operator.error and (operator.error.message if _is_its_own(operator) else str(operator.error)),
         operator.messages and count(operator.messages, "message"),
         spending(operator.usage),
-        running and (operator.progress or {}).get("message"),
-        "paused" if operator.paused and running else operator.wait and _wait(operator.wait, now),
-        operator.error and (operator.error.message if _is_its_own(operator) else str(operator.error)),
     )
 
 
@@ -86,10 +86,10 @@ def _is_its_own(operator: OperatorSnapshot) -> bool:
 
 
 def _wait(wait: Wait, now: float) -> str:
-    words = _WAITS.get(wait.reason, wait.reason)
-    if wait.resource:
-        words += f" ({wait.resource}, held by {', '.join(wait.holders[:3])})" if wait.holders else f" ({wait.resource})"
-    return f"{words} for {duration(wait.until - now)}" if wait.until and wait.until > now else words
+    words = _WAITS.get(wait.reason, "waits").format(wait.resource or "the run")
+    if wait.holders:
+        words += f" (held by {', '.join(wait.holders[:3])})"
+    return f"{words}, {duration(wait.until - now)} to go" if wait.until and wait.until > now else words
 
 
 def open_questions(snapshot: Snapshot) -> int:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from datetime import datetime
 from typing import Any
 
@@ -36,7 +37,7 @@ def report_json(data: Any) -> None:
 def tell(text: str) -> None:
     """Print progress or an error. If nobody reads those any more, the work still goes on."""
     try:
-        click.echo(safe(text), err=True)
+        print(safe(text), file=sys.stderr, flush=True)  # A live view takes over `sys.stderr`, to keep this above it.
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
