@@ -45,14 +45,14 @@ def rebuild(store: Store, run: str, kinds: Mapping[str, type[Kind]], verdicts: V
             raise ReplayDiverged(
                 f"run {run!r} uses version {version} of kind {name!r}, but there is {found}. {_ADVICE}"
             )
-    kernel = Kernel(_topology(started, kinds, store.blob), verdicts)
+    kernel = Kernel(first_topology(started, kinds, store.blob), verdicts)
     for frame in store.frames(run):
         _step(kernel, run, frame)
     verdicts.play_back(None)
     return kernel
 
 
-def _topology(started: Started, kinds: Mapping[str, type[Kind]], fetch: Fetch) -> Topology:
+def first_topology(started: Started, kinds: Mapping[str, type[Kind]], fetch: Fetch) -> Topology:
     shared = _slot(started.plan, started.grants, tuple(kinds.values()))
     if not shared:
         plan, grants = parse_plan(plain(started.plan, fetch)), decoder(Grants)(started.grants, fetch)

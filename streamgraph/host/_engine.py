@@ -20,6 +20,7 @@ from streamgraph.log import Append
 from streamgraph.runtimes import Threads
 from streamgraph.scheduler import Limits, Scheduler
 from streamgraph.vocabulary.errors import StoreError
+from streamgraph.vocabulary.outcomes import Delta
 from streamgraph.workspaces import Copies
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Engine:
         deps: Any,
         workspaces: Mapping[str, Path],
         cancel_grace: float,
+        tool_records: str,
         clock: Callable[[], float] | None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
@@ -49,6 +51,8 @@ class Engine:
         self.workspaces = workspaces
         self.copies = Copies()
         self.cancel_grace = cancel_grace
+        self.tool_records = tool_records
+        self.watchers: dict[str, set[Callable[[Delta], None]]] = {}  # Of each run's deltas.
         self.granting = True
         self.coordinators: dict[str, Coordinator] = {}
         self.troubles: dict[str, str] = {}  # Why this host let go of a run that has not ended.

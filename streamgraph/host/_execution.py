@@ -26,7 +26,7 @@ from streamgraph.vocabulary.errors import (
     StoreError,
     StreamgraphError,
 )
-from streamgraph.vocabulary.outcomes import Failure
+from streamgraph.vocabulary.outcomes import Delta, Failure
 
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
@@ -90,6 +90,16 @@ class Execution:
         """Those granted at the run's start that today's catalog still has."""
         granted = self.attempt.node.admitted.tools[self.attempt.work.agent]
         return tuple(tool for tool in granted if tool in self._agent.tools)
+
+    @property
+    def tool_records(self) -> str:
+        return self._coordinator.engine.tool_records
+
+    def show(self, text: str) -> None:
+        self.heartbeat()
+        attempt = self.attempt
+        for watcher in () if attempt.fenced else self._coordinator.engine.watchers.get(self.run_id, ()):
+            watcher(Delta(attempt.node.name, attempt.work.key.text or None, attempt.number, str(text)))
 
     def stow(self, value: object) -> Ref:
         return stow(encode(value), self._coordinator.blobs)

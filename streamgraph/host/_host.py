@@ -6,7 +6,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -19,12 +19,14 @@ from streamgraph.host._catalog import Catalog, grants_for
 from streamgraph.host._coordinator import Coordinator
 from streamgraph.host._custody import Custody
 from streamgraph.host._engine import Engine, logger
+from streamgraph.host._forking import ForkOptions, changes_of
 from streamgraph.host._leases import Leases
 from streamgraph.host._program import Program, check_same_start
 from streamgraph.host._run import Run
 from streamgraph.host._storage import Storage
 from streamgraph.kernel import Kernel
-from streamgraph.log import RunInfo
+from streamgraph.log import RunInfo, Store
+from streamgraph.replay import Fork, Prospect
 from streamgraph.scheduler import Limits
 from streamgraph.vocabulary.controls import Stop
 from streamgraph.vocabulary.errors import BadLimit, BadValue, PlanRejected, RunSuspended, StoreError, StreamgraphError
@@ -54,6 +56,7 @@ class Host:
         workspaces: Mapping[str, str | os.PathLike[str]] | None = None,
         cancel_grace: float = 30.0,
         shutdown_grace: float = 10.0,
+        tool_records: Literal["full", "names", "none"] = "full",
         clock: Callable[[], float] | None = None,
     ) -> None:
         """`graphs` are those whose orphaned runs it adopts. `deps` reaches agents as `ctx.deps` and is never stored."""
@@ -66,6 +69,9 @@ class Host:
         self._graphs = {self._plan_of(graph).name: self._catalog_for(graph) for graph in graphs}
         self._workspaces = {name: Path(path).resolve() for name, path in (workspaces or {}).items()}
         self._settings = {"deps": deps, "workspaces": self._workspaces, "cancel_grace": cancel_grace, "clock": clock}
+        if tool_records not in ("full", "names", "none"):
+            raise BadValue(f"tool_records must be 'full', 'names' or 'none', but is {tool_records!r}")
+        self._settings["tool_records"] = tool_records
         self._shutdown_grace = shutdown_grace
         self._programs: OrderedDict[tuple[object, ...], tuple[object, Program]] = OrderedDict()
         self._handles: WeakValueDictionary[str, Run[Any]] = WeakValueDictionary()
@@ -162,6 +168,21 @@ class Host:
             await self._custody.take(id, catalog)
         return self._handle(id, catalog)
 
+    async def fork(self, parent: str, *, id: str | None = None, **changes: Unpack[ForkOptions]) -> Run[Any]:
+        """Start a new run from a point in another's history, reusing every result that the changes leave alone."""
+        id = os.urandom(6).hex() if id is None else id
+        _check_name("a run's id", id)
+        fork, catalog = await self._prepare_fork(parent, changes)
+        async with self._custody.exclusively(id):
+            await self._engine.storage.write(lambda store: fork.store(store, id))
+            await self._custody.take(id, catalog)
+        return self._handle(id, catalog)
+
+    async def preview_fork(self, parent: str, **changes: Unpack[ForkOptions]) -> list[Prospect]:
+        """What `fork` would run, with nothing stored."""
+        fork, _ = await self._prepare_fork(parent, changes)
+        return fork.prospects()
+
     async def get(self, id: str) -> Run[Any]:
         """A handle on a run, whoever coordinates it. Raises `RunNotFound`."""
         info = await self._engine.storage.read(lambda store: store.info(id))
@@ -216,6 +237,20 @@ class Host:
         if not self._entered:
             raise StreamgraphError("this host is not open; use it inside `async with`")
         return self._entered
+
+    async def _prepare_fork(self, parent: str, options: ForkOptions) -> tuple[Fork, Catalog]:
+        engine, graph = self._engine, options.get("graph")
+        info = await engine.storage.read(lambda store: store.info(parent))
+        catalog = self._catalog_for(graph) if graph else self._graphs.get(info.graph, self._catalog)
+        grants = grants_for(catalog.agents, self._limits, self._workspaces)
+        changes, now = changes_of(options, self._plan_of(graph) if graph else None), engine.now()
+
+        def prepare(store: Store) -> Fork:
+            fork = Fork(store, parent, options.get("at"), catalog.kinds, grants, now)
+            fork.change(changes)
+            return fork
+
+        return await engine.threads.call(engine.storage.read_apart, prepare), catalog
 
     def _handle(self, id: str, catalog: Catalog) -> Run[Any]:
         run = self._handles.get(id)

@@ -17,7 +17,7 @@ from streamgraph.log import RunInfo, Store
 from streamgraph.projections import RecordView, RunProjection, Snapshot, outcome_of, read_records, result_of
 from streamgraph.values import NOTHING, decoder, storable
 from streamgraph.vocabulary.errors import BadValue, RunSuspended, StreamgraphError
-from streamgraph.vocabulary.outcomes import USER, Actor, Outcome, Receipt
+from streamgraph.vocabulary.outcomes import USER, Actor, Delta, Outcome, Receipt
 from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, decode_records
 
 if TYPE_CHECKING:
@@ -97,6 +97,31 @@ class Run(Generic[T]):
                     yield outcome
             if ended and page[-1].position >= now.position:
                 return
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """Output as it is made, while this host coordinates the run. A reader that lags loses the oldest."""
+        engine, arrived = self._engine, asyncio.Event()
+        unread: deque[Delta] = deque(maxlen=PAGE)
+
+        def watcher(delta: Delta) -> None:
+            unread.append(delta)
+            arrived.set()
+
+        engine.watchers.setdefault(self.id, set()).add(watcher)
+        gone = engine.listen(self.id, every_commit=False)
+        gone.add_done_callback(lambda _: arrived.set())
+        try:
+            while unread or (self.id in engine.coordinators and not gone.done()):
+                if unread:
+                    yield unread.popleft()
+                else:
+                    arrived.clear()
+                    await arrived.wait()
+        finally:
+            gone.cancel()
+            engine.watchers[self.id].discard(watcher)
+            if not engine.watchers[self.id]:
+                del engine.watchers[self.id]
 
     async def control(
         self, control: _letters.Controls, *, key: str | None = None, actor: Actor | str | None = None

@@ -44,6 +44,7 @@ def start(node: Node, work: Work) -> None:
     elif (effect := node.admitted.effects[work.agent]) != "none":
         attempt.external = effect == "external"
         work.effects = work.effects or (node.name,)
+        started.data = {**(started.data or {}), "effect": effect}
     if work.attempts == 1:
         kernel.budgets.activations += 1
     if node.accounts:
@@ -104,7 +105,7 @@ def lose_all(kernel: Kernel, reason: str) -> None:
         node, work = attempt.node, attempt.work
         owns_work = _end(attempt, lost=True)
         lost = record(attempt, "AttemptLost", cause, usage=attempt.usage, data={"reason": reason})
-        error = Failure("lost", f"its host {'died' if reason == 'crash' else 'left'} while it ran")
+        error = Failure("lost", f"it was interrupted ({reason})")
         if attempt.external:
             _doubt(attempt, error, lost.position, owns_work)
         elif owns_work:
@@ -244,11 +245,12 @@ def _on_timed_out(kernel: Kernel, fact: facts.TimedOut) -> None:
 
 
 def _on_used(kernel: Kernel, fact: facts.Used) -> None:
+    fields: dict[str, Any] = {"usage": fact.usage, "data": {"model": fact.model} if fact.model else None}
     if attempt := kernel.attempts.get(fact.attempt):
         attempt.usage = attempt.usage + fact.usage if attempt.usage else fact.usage
-        kernel.cause = record(attempt, "UsageReported", usage=fact.usage).position
+        kernel.cause = record(attempt, "UsageReported", **fields).position
     else:  # The supervisor's, or abandoned work's. Money that was spent counts, whoever spent it.
-        kernel.cause = kernel.record("UsageReported", None, (fact.attempt,), usage=fact.usage).position
+        kernel.cause = kernel.record("UsageReported", None, (fact.attempt,), **fields).position
     kernel.budgets.charge(attempt, fact.usage)
 
 
@@ -285,6 +287,19 @@ def _on_signalled(attempt: Attempt, fact: facts.Signalled) -> None:
     record(attempt, "MilestoneReached" if fact.topic == "milestone" else "DecompositionRequested", value=fact.value)
 
 
+def _on_tool_used(kernel: Kernel, fact: facts.ToolUsed) -> None:
+    if attempt := kernel.attempts.get(fact.attempt):  # Also while it drains, when this says how the effect went.
+        data = {"tool": fact.tool, "call": fact.call}
+        record(
+            attempt, "ToolReturned" if fact.status else "ToolCalled", status=fact.status, value=fact.value, data=data
+        )
+
+
+def _on_identified(attempt: Attempt, fact: facts.Identified) -> None:
+    attempt.work.runtime_id = fact.id
+    record(attempt, "RuntimeIdentified", data={"id": fact.id})
+
+
 def _on_stalled(attempt: Attempt, fact: facts.Stalled) -> None:
     _lend(attempt, "backpressure")
     attempt.node.flow.stalled[attempt.id] = attempt
@@ -317,6 +332,8 @@ HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Checkpointed: _unless_fenced(_on_checkpointed),
     facts.EffectBegun: _unless_fenced(_on_effect_begun),
     facts.Signalled: _unless_fenced(_on_signalled),
+    facts.ToolUsed: _on_tool_used,
+    facts.Identified: _unless_fenced(_on_identified),
     facts.Stalled: _unless_fenced(_on_stalled),
     facts.PermissionAsked: _unless_fenced(_on_permission_asked),
     facts.AdviceTaken: _unless_fenced(lambda attempt, fact: _advice.deliver(attempt)),

@@ -42,7 +42,7 @@ def advance(kernel: Kernel) -> bool:
         kernel.quiescence = kernel.record("GraphQuiescent", None, (kernel.position,), data=data)
         return True
     shortfall = _shortfall(kernel) if "budget" in waiting_for else None
-    if kernel.supervision and kernel.supervision.deliberating:
+    if kernel.holding or (kernel.supervision and kernel.supervision.deliberating):
         return False
     kernel.cause = kernel.quiescence.position
     if shortfall:
@@ -55,7 +55,7 @@ def advance(kernel: Kernel) -> bool:
 
 
 def close(kernel: Kernel, conclusion: Conclusion, actor: Actor | None = None) -> None:
-    if kernel.conclusion:
+    if kernel.conclusion or kernel.holding:
         return
     kernel.conclusion, kernel.status = conclusion, "closing"
     causes, fields = (kernel.cause, *conclusion.causes), {"status": conclusion.status, "error": conclusion.error}

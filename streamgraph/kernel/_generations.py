@@ -14,6 +14,7 @@ from streamgraph.contract import Ref
 from streamgraph.kernel import _work
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.kernel._node import Node, Source
+from streamgraph.vocabulary.plans import OperatorSpec
 
 if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
@@ -35,26 +36,36 @@ class History:
             self._by_inputs.setdefault((work.agent, work.step, work.arguments), []).append(work)
         self._open = list(dict.fromkeys(work for work in [*self._open, *works] if work.open))
 
+    def invalidate(self) -> None:
+        """Reuse nothing. What it did to the world is still remembered."""
+        for work in self.running():
+            _work.withdraw(self._node, work)
+        for work in self.works():
+            work.invalid = True
+
+    def works(self) -> list[Work]:
+        return [*self._by_key.values(), *(work for works in self._by_inputs.values() for work in works)]
+
     def running(self) -> list[Work]:
         return [work for work in self._open if work.parked and work.open]
 
-    def carry_over(self, work: Work) -> tuple[Work, Work | None]:
-        """The work to go on with, and any earlier work whose effect that would repeat."""
+    def carry_over(self, work: Work) -> tuple[Work, tuple[str, ...]]:
+        """The work to go on with, and any earlier effects that it would repeat."""
         previous = self._by_key.get((work.key.text, work.step))
         same = previous and previous.parked and (previous.agent, previous.arguments) == (work.agent, work.arguments)
         if previous and same and previous.open and not previous.invalid:
             previous.parked, previous.key = False, work.key
-            return previous, None
+            return previous, ()
         if previous and previous.parked and previous.open:
             _work.withdraw(self._node, previous)
         donor = (None if previous and previous.invalid else previous) if same else self._moved(work)
         if donor is None:
-            return work, previous if previous and previous.effects else None
+            return work, previous.effects if previous else ()
         donor.parked = False  # One result serves one item: two equal payments are still two.
         work.result, work.messages, work.checkpoint = donor.result, donor.messages, donor.checkpoint
-        work.generation, work.attempts = donor.generation, donor.attempts
+        work.generation, work.attempts, work.runtime_id = donor.generation, donor.attempts, donor.runtime_id
         work.effects, work.exposed = donor.effects, donor.exposed
-        return work, donor if donor.exposed else None
+        return work, donor.effects if donor.exposed else ()
 
     def _moved(self, work: Work) -> Work | None:
         """Completed work with the same inputs, under another key or from further back."""
@@ -83,9 +94,8 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
         admitted = kernel.topology.operators[node.name]
         if admitted.spec is not node.spec:
             node.overrides, node.flow.priority = None, admitted.spec.priority
-            for work in node.history.running() if node.history else ():
-                _work.withdraw(node, work)
-            node.history = None
+            if node.history and _substance(admitted.spec) != _substance(node.spec):
+                node.history.invalidate()
         node.generation += 1
         node.end, node.size, node.outputs, node.messages = None, None, {}, []
         node.reset(admitted)
@@ -111,6 +121,11 @@ def detach(node: Node) -> None:
     node.retire()
     for port in node.inputs:
         port.upstream.readers.pop(port, None)
+
+
+def _substance(spec: OperatorSpec) -> tuple[object, ...]:
+    """What a result depends on besides its inputs."""
+    return spec.kind, spec.agent, spec.objective, spec.output, spec.context, spec.tools, spec.workspace
 
 
 def _affected(kernel: Kernel, roots: list[Source], *, spare_completed: bool, ask_again: bool) -> list[Node]:

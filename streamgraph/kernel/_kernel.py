@@ -15,7 +15,7 @@ import msgspec
 
 from streamgraph.admission import Topology
 from streamgraph.contract import WHOLE, Item, Ref
-from streamgraph.kernel import _attempts, _closing, _controls
+from streamgraph.kernel import _attempts, _closing, _controls, _forks
 from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
 from streamgraph.kernel._lifecycle import Attempt
@@ -47,6 +47,8 @@ class Kernel:
         self.position = 0
         self.status = "running"
         self.ended = False
+        self.holding = False  # It is being forked, so it must not close.
+        self.parents_effects: dict[tuple[str, str | None], tuple[str, ...]] = {}
         self.conclusion: _closing.Conclusion | None = None
         self.quiescence: Record | None = None  # Of the present lull.
 
@@ -144,6 +146,7 @@ class Kernel:
         _attempts.lose_all(self, "suspended")
 
     def _on_resumed(self, fact: facts.Resumed) -> None:
+        self.holding = False
         self.cause = self.record("RunResumed").position
         _attempts.lose_all(self, "crash")
         if self.supervision:
@@ -168,6 +171,8 @@ _HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Suspended: Kernel._on_suspended,
     facts.Resumed: Kernel._on_resumed,
     facts.Ticked: lambda kernel, fact: None,
+    facts.Held: _forks.on_held,
+    facts.Forked: _forks.on_forked,
     facts.Granted: Kernel._on_granted,
     facts.Withheld: Kernel._on_withheld,
     facts.Controlled: _controls.on_controlled,

@@ -28,6 +28,7 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     ("new", "withdraw"): "withdrawn",
     ("queued", "start"): "running",
     ("queued", "settle"): "settled",  # Its item is cancelled, or its budget is spent.
+    ("queued", "ask"): "asking",  # In a fork, for consent to repeat what the parent went on to do.
     ("queued", "withdraw"): "withdrawn",
     ("running", "settle"): "settled",
     ("running", "queue"): "queued",  # Its attempt was lost, or its `reconcile` function is to run.
@@ -36,6 +37,7 @@ TRANSITIONS: dict[tuple[State, Event], State] = {
     ("running", "escalate"): "escalated",
     ("running", "withdraw"): "withdrawn",
     ("backoff", "queue"): "queued",
+    ("backoff", "ask"): "asking",
     ("backoff", "settle"): "settled",
     ("backoff", "withdraw"): "withdrawn",
     ("asking", "queue"): "queued",
@@ -75,6 +77,7 @@ class Work(msgspec.Struct, gc=False, eq=False):
     timer: int = 0
     question: str | None = None
     checkpoint: Checkpointed | None = None
+    runtime_id: str | None = None
     messages: dict[str, Item] | None = None
     effects: tuple[str, ...] = ()  # Labels of all that it may have done to the world.
     exposed: bool = False  # Its last attempt may have had an effect that no checkpoint accounts for.

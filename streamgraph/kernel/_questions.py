@@ -38,7 +38,6 @@ class Question(msgspec.Struct):
     subject: Ref
     terms: Terms
     attempt: Attempt | None = None  # The one that asks for permission.
-    previous: Work | None = None  # The work whose effect would be repeated.
 
     @property
     def schema(self) -> Schema | None:
@@ -62,13 +61,13 @@ def ask(node: Node, work: Work, terms: Terms) -> None:
         work.timer = node.kernel.timers.set(node.kernel.now + terms.deadline, partial(_expire, question))
 
 
-def ask_to_repeat(node: Node, work: Work, previous: Work) -> None:
+def ask_to_repeat(node: Node, work: Work, effects: tuple[str, ...]) -> None:
     work.move("ask")
-    work.effects, work.exposed = previous.effects, True  # Until consent is given, a further generation must ask too.
-    prompt = f"{node.name} has already had effects ({', '.join(previous.effects)}). Run it again on these inputs?"
+    work.effects, work.exposed = effects, True  # Until consent is given, a further generation must ask too.
+    prompt = f"{node.name} has already had effects ({', '.join(effects)}). Run it again on these inputs?"
     subject = stow(list_of(work.arguments), node.kernel.verdicts.blobs)
     question = _open(node, work, subject, Terms("repeat", prompt), work.causes)
-    work.question, question.previous = question.id, previous
+    work.question = question.id
 
 
 def ask_permission(attempt: Attempt, subject: Ref) -> None:
@@ -109,7 +108,7 @@ def answer(question: Question, decision: str, supplied: Ref | None, actor: Actor
     if attempt := question.attempt:
         attempt.question, attempt.permitted = None, decision == "approve"
         _attempts.ask_back(attempt)
-    elif question.previous and decision == "approve":
+    elif question.terms.topic == "repeat" and decision == "approve":
         work.causes, work.exposed = (*work.causes, *causes), False
         _work.requeue(node, work)
     elif decision == "reject":

@@ -34,7 +34,8 @@ def prepare(batch: Batch, given: list[Any]) -> Action:
 
     def started(name: str) -> bool:
         node = kernel.nodes[name]
-        return node.started or "completed" in node.counts or bool(node.end and node.end.status == "completed")
+        done = "completed" in node.counts or bool(node.end and node.end.status == "completed")
+        return (node.started or done) and not kernel.holding
 
     budget = Budget.model_validate(kernel.budgets.run.terms)
     review = partial(kernel.topology.review, change, by_user=batch.by_user, started=started, budget=budget)
@@ -84,7 +85,7 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
             node.admitted = admitted
     wanted = [*added, *([nodes[reviewed.output]] if reviewed.output else [])]
     revived = _generations.revivals(kernel, added) + [node for node in wanted if node.unneeded]
-    _generations.resume(kernel, _generations.restart(kernel, [*changed, *revived], revising=True) + added)
+    _generations.resume(kernel, _generations.restart(kernel, [*changed, *revived], revising=not kernel.holding) + added)
     if old_output != kernel.topology.output and old_output in nodes:
         abandoned.append(nodes[old_output])
     for source in abandoned:

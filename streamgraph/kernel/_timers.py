@@ -27,6 +27,11 @@ class Timers:
         self._actions.pop(timer, None)
         self.moving.discard(timer)
 
+    def postpone(self, seconds: float) -> None:
+        self._heap = [(at + seconds, timer) for at, timer in self._heap]
+        heapq.heapify(self._heap)
+        self.next += seconds
+
     def fire_next(self) -> None:
         _, timer = heapq.heappop(self._heap)
         self.next = self._heap[0][0] if self._heap else NEVER

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from streamgraph.contract import NOTHING, Failure, Item, Key, Ref
-from streamgraph.kernel import _attempts, _questions
+from streamgraph.kernel import _attempts, _forks, _questions
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import Actor, Status
 from streamgraph.vocabulary.records import Record
@@ -22,7 +22,7 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
     earlier = node.works.get(work.key.text)
     if earlier and earlier.step >= work.step:
         raise ValueError(f"operator {node.name!r} declared step {work.step} for key {work.key.text!r} twice")
-    fresh, repeated = work, None
+    fresh, repeated = work, cast(tuple[str, ...], ())
     if node.history:
         work, repeated = node.history.carry_over(work)
     work.earlier = earlier
@@ -37,7 +37,7 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
         node.kernel.queue.append((partial(_reuse, node), work))
     elif terms:
         _questions.ask(node, work, terms)
-    elif repeated:
+    elif repeated := repeated or _forks.parents_effects(node, work):
         _questions.ask_to_repeat(node, work, repeated)
     else:
         node.flow.enqueue(work)

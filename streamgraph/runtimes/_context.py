@@ -35,10 +35,13 @@ class Session(Protocol):
     @property
     def tools(self) -> tuple[str, ...]: ...
     @property
+    def tool_records(self) -> str: ...
+    @property
     def loop(self) -> asyncio.AbstractEventLoop: ...
     def fetch(self, digest: bytes) -> bytes: ...
     def stow(self, value: object) -> Ref: ...
     def heartbeat(self) -> None: ...
+    def show(self, text: str) -> None: ...
 
     async def report(self, fact: facts.AttemptFact) -> None:
         """Queue a fact for the log. It waits only if a great many are queued."""
@@ -61,6 +64,10 @@ def usage_of(tokens: int | None = None, **amounts: float) -> Usage:
     counts = cast(dict[str, int], amounts)
     total = counts.get("input_tokens", 0) + counts.get("output_tokens", 0) if tokens is None else tokens
     return Usage(tokens=total, **counts)
+
+
+def _short(text: object) -> str:
+    return storable(str(text))[:MAX_TEXT]
 
 
 class _Briefing:
@@ -98,8 +105,20 @@ class _Briefing:
     def idempotency_key(self) -> str:
         """The same for every attempt at this piece of work, and for no other."""
         work = self._work
-        parts = [self._node.kernel.start.nonce, self.operator, work.key.text, work.step, work.generation]
+        parts = [
+            self._node.kernel.start.nonce,
+            self.operator,
+            work.key.text,
+            work.step,
+            work.generation,
+            work.arguments,
+        ]
         return sha256(encode(parts)).hexdigest()[:32]
+
+    @property
+    def runtime_id(self) -> str | None:
+        """What an attempt at this work gave to `identify`."""
+        return self._work.runtime_id
 
     @property
     def deps(self) -> Any:
@@ -195,16 +214,40 @@ class Context(_Briefing):
         for amount in (done, total):
             if amount is not None and not (isinstance(amount, int | float) and abs(amount) < 2**53):
                 raise BadValue(f"progress counts with finite numbers, but got {amount!r:.80}")
-        shown = {name: storable(str(jsonable(encode(it), bytes)))[:MAX_TEXT] for name, it in details.items()}
-        shown_message = message and storable(str(message))[:MAX_TEXT]
+        shown = {name: _short(jsonable(encode(it), bytes)) for name, it in details.items()}
+        shown_message = message and _short(message)
         fields = {**shown, "done": done, "total": total, "message": shown_message}
         await self._session.report(
             facts.Progressed(self._attempt.id, {n: it for n, it in fields.items() if it is not None})
         )
 
-    async def usage(self, /, tokens: int | None = None, **amounts: float) -> None:
+    async def usage(self, /, tokens: int | None = None, model: str | None = None, **amounts: float) -> None:
         """Add to what it has spent: `tokens`, `usd`, `tool_calls`, `input_tokens`, `output_tokens`, `cached_tokens`."""
-        await self._session.report(facts.Used(self._attempt.id, usage_of(tokens, **amounts)))
+        await self._session.report(facts.Used(self._attempt.id, usage_of(tokens, **amounts), model and _short(model)))
+
+    async def tool_called(self, tool: str, call: str, arguments: object = None) -> None:
+        """Note a tool call, under an id of the agent's choosing. It counts towards `tool_calls`."""
+        await self._note_tool(tool, call, arguments, None)
+        await self.usage(tool_calls=1)
+
+    async def tool_returned(self, tool: str, call: str, result: object = None, *, failed: bool = False) -> None:
+        await self._note_tool(tool, call, result, "failed" if failed else "completed")
+
+    async def _note_tool(self, tool: str, call: str, value: object, status: str | None) -> None:
+        session = self._session
+        if session.tool_records != "none":
+            ref = session.stow(value) if session.tool_records == "full" else None
+            await session.report(facts.ToolUsed(self._attempt.id, _short(tool), _short(call), ref, status))
+
+    async def delta(self, text: str) -> None:
+        """Show a piece of output, such as a token, to whoever is watching now. It is not stored."""
+        self._session.show(text)
+
+    async def identify(self, id: str) -> None:
+        """Record the runtime's own id for this work, so that a later attempt finds it in `runtime_id`."""
+        if id != self.runtime_id:
+            await self._session.report(facts.Identified(self._attempt.id, _short(id)))
+            await self._session.flush()
 
     async def heartbeat(self) -> None:
         self._session.heartbeat()
@@ -215,7 +258,7 @@ class Context(_Briefing):
         From here until a checkpoint or a result, the work is never run again without someone finding out how it went.
         """
         session, attempt = self._session, self._attempt
-        await session.report(facts.EffectBegun(attempt.id, storable(str(label))[:MAX_TEXT]))
+        await session.report(facts.EffectBegun(attempt.id, _short(label)))
         if not attempt.fenced:
             await session.flush()
             if not session.interrupted:
@@ -277,6 +320,10 @@ class BlockingContext(_Briefing):
     flush = _blocking(Context.flush)
     progress = _blocking(Context.progress)
     usage = _blocking(Context.usage)
+    tool_called = _blocking(Context.tool_called)
+    tool_returned = _blocking(Context.tool_returned)
+    delta = _blocking(Context.delta)
+    identify = _blocking(Context.identify)
     heartbeat = _blocking(Context.heartbeat)
     commit_effect = _blocking(Context.commit_effect)
     checkpoint = _blocking(Context.checkpoint)

@@ -123,6 +123,13 @@ class InvalidateResult(WorkControl):
     type: Literal["invalidate_result"] = "invalidate_result"
 
 
+class ReplaceResult(WorkControl):
+    """Put a value in place of a result, and redo what depends on it; for users only."""
+
+    type: Literal["replace_result"] = "replace_result"
+    value: Any
+
+
 class RetryOperator(WorkControl):
     """Run failed or cancelled work again, from its last checkpoint."""
 

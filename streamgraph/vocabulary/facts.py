@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from streamgraph.vocabulary.grants import AgentGrant
 from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
 
 
@@ -50,6 +51,19 @@ class TurnEnded(_Fact, tag=5):
     wake: int  # The position of its `SupervisorWoken` record.
     read: int  # The position up to which the supervisor has seen the signals.
     error: Failure | None = None
+
+
+class Held(_Fact, tag=6):
+    """The run is being forked, and must not close before it is next resumed."""
+
+
+class Forked(_Fact, tag=7):
+    parent: str
+    pause: float  # Seconds from the fork point to the making of the fork.
+    agents: dict[str, AgentGrant]  # Today's, since a user may fork with other code.
+    pools: dict[str, float]
+    effects: list[tuple[str, str | None, tuple[str, ...]]]  # The parent's later ones: operator, key or any, labels.
+    repeat_effects: bool = False  # The user consents to repeating those of its settled work.
 
 
 # From the scheduler.
@@ -107,6 +121,7 @@ class Used(AttemptFact, tag=26):
     """A supervisor's turn reports this too, under the position of its wake."""
 
     usage: Usage
+    model: str | None = None
 
 
 class Checkpointed(AttemptFact, tag=27):
@@ -135,6 +150,21 @@ class AdviceTaken(AttemptFact, tag=32):
     pass
 
 
+class ToolUsed(AttemptFact, tag=33):
+    """A call with its arguments or, with a `status`, its result."""
+
+    tool: str
+    call: str
+    value: bytes | None = None
+    status: str | None = None
+
+
+class Identified(AttemptFact, tag=34):
+    """The runtime's own id for the work, by which a later attempt can find it again."""
+
+    id: str
+
+
 Fact = (
     Started
     | Suspended
@@ -142,6 +172,8 @@ Fact = (
     | Ticked
     | Controlled
     | TurnEnded
+    | Held
+    | Forked
     | Granted
     | Withheld
     | Succeeded
@@ -157,6 +189,8 @@ Fact = (
     | Stalled
     | PermissionAsked
     | AdviceTaken
+    | ToolUsed
+    | Identified
 )
 
 

@@ -72,6 +72,15 @@ class Patched(msgspec.Struct, Generic[T], frozen=True):
     patch: bytes
 
 
+class Delta(msgspec.Struct, frozen=True):
+    """A piece of an attempt's output as it is made. Only live observers see it."""
+
+    operator: str
+    key: str | None
+    attempt: int
+    text: str
+
+
 class Actor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Who is behind a record."""
 

@@ -17,14 +17,18 @@ RecordType = Literal[
     "PlanRevised",  # data: revision, change (a `Revision` as data)
     "RunSuspended",  # data: reason
     "RunResumed",
+    "RunForked",  # What came before is its parent's. data: parent, position
     "GraphQuiescent",  # Nothing moves without outside help. data: waiting_for (sorted; empty if all has settled)
     "RunClosing",  # status; error?
     "RunEnded",  # status; value?; error?; usage. data: failures, unknown_outcomes, results (operators), revision
     # An attempt. Every later record of it has its OperatorStarted as first cause.
-    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile
+    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile, effect
     "MessageProduced",  # value. data: message (its key)
     "ProgressUpdated",  # data: done?, total?, message?
-    "UsageReported",  # usage: an increment. These sum to the run's total. No operator: the supervisor's.
+    "UsageReported",  # usage: an increment; these sum to the run's total. data?: model. No operator: the supervisor's.
+    "ToolCalled",  # value?: its arguments. data: tool, call (its id). Counts come from UsageReported, not from these.
+    "ToolReturned",  # status (completed, failed); value?. data: tool, call
+    "RuntimeIdentified",  # data: id, the runtime's own for the work
     "CheckpointSaved",  # value
     "EffectCommitted",  # data: label
     "MilestoneReached",  # value
@@ -34,7 +38,7 @@ RecordType = Literal[
     "AttemptContinued",
     # The end of an attempt whose work goes on, or had already been cancelled. usage: that attempt's total.
     "AttemptFailed",  # error. data: trace?, retry_at?
-    "AttemptLost",  # data: reason (crash, suspended)
+    "AttemptLost",  # data: reason (crash, suspended, forked)
     "AttemptDiscarded",  # It had been told to stop, and now has. value?; error?. data?: abandoned
     # The end of a piece of work whose outcome is not itself an output, such as a loop's round.
     "StepEnded",  # status; value?; error?; usage?. data?: step, trace, reused

@@ -1,0 +1,214 @@
+"""Forking: a new run that has its parent's history up to a point, then changes, and reuses all that they leave alone.
+
+The parent is only read. Its facts go through a new kernel, which must decide as the old one did; where it does not,
+the fork leaves from the last point at which it did.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from streamgraph.admission import Topology
+from streamgraph.contract import Kind
+from streamgraph.kernel import Kernel, Node, Verdicts
+from streamgraph.log import Append, Frame, RunInfo, Store
+from streamgraph.projections import read_records
+from streamgraph.replay._payloads import payloads_of
+from streamgraph.replay._rebuild import first_topology, started_with
+from streamgraph.values import encode, stow
+from streamgraph.vocabulary import controls as c
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.grants import Grants
+from streamgraph.vocabulary.outcomes import USER
+from streamgraph.vocabulary.plans import Plan
+from streamgraph.vocabulary.records import Record, decode_records, encode_records
+
+
+class Changes(msgspec.Struct, kw_only=True):
+    """What is to be different in a fork."""
+
+    redo: Literal["failed"] | Sequence[str] = ()  # What failed, or these operators whatever became of them.
+    plan: Plan | None = None
+    controls: Sequence[c.Control] = ()
+    repeat_effects: bool = False  # Consent to doing again, unasked, what has already been done to the world.
+
+
+class Prospect(msgspec.Struct):
+    """What an operator that is unfinished in a fork has ahead of it."""
+
+    operator: str
+    runs: list[str | None]  # The keys of the work that is ready; None for a single-valued operator's.
+    held: list[str | None]  # Of work that waits for a user.
+    reused: int  # Results that it keeps.
+    waits: bool  # It has inputs still to come, for which it runs unless they are the same as before.
+
+
+class _Diverged(Exception):
+    pass
+
+
+class Fork:
+    """A fork that is worked out and not yet stored."""
+
+    def __init__(
+        self, store: Store, parent: str, at: int | None, kinds: Mapping[str, type[Kind]], grants: Grants, now: float
+    ) -> None:
+        self._store, self._kinds, self._grants = store, kinds, grants
+        self.parent = store.info(parent)
+        if at is not None and (type(at) is not int or at < 1 or not any(read_records(store, parent, at - 1))):
+            raise StreamgraphError(f"run {parent!r} has no position {at!r} to fork from")
+        self.diverged = False
+        try:
+            self._inherit(at)
+        except _Diverged as divergence:
+            if not (agreed := divergence.args[0]):
+                raise StreamgraphError(f"run {parent!r} differs from its start under today's kinds") from None
+            self.diverged = True
+            self._inherit(agreed)
+        self.position = self._kernel.position
+        self._now = max(now, self._kernel.now)
+
+    def change(self, changes: Changes) -> None:
+        kernel, grants = self._kernel, self._grants
+        chosen = [] if changes.redo == "failed" else [changes.redo] if isinstance(changes.redo, str) else changes.redo
+        controls = [*_revision(kernel.topology, changes.plan), *changes.controls]
+        controls += [c.InvalidateResult(operator=name, reason="redone in a fork") for name in chosen]
+        altered = any(not isinstance(control, c.SetBudget | c.RetryOperator) for control in controls)
+        effects = [] if changes.repeat_effects else self._later_effects(altered)
+        pause = self._now - kernel.now
+        forked = facts.Forked(self.parent.id, pause, grants.agents, grants.pools, effects, changes.repeat_effects)
+        kernel.apply(kernel.now, forked)
+        for control in controls:
+            # An operator that has no result, perhaps through an earlier change, is going to run anyway.
+            node = kernel.nodes.get(control.operator) if isinstance(control, c.InvalidateResult) else None
+            if node is None or node.end or node.works:
+                self._control(control)
+        for name in list(kernel.nodes) if changes.redo == "failed" else ():
+            node = kernel.nodes[name]
+            if "failed" in node.counts or (node.end and node.end.status == "failed"):
+                self._control(c.RetryOperator(operator=name, reason="redone in a fork"))
+        kernel.apply(self._now, facts.Suspended("it has been forked, and not yet resumed"))
+        self._seal()
+
+    def prospects(self) -> list[Prospect]:
+        return [_prospect(node) for node in self._kernel.nodes.values() if not node.end]
+
+    def store(self, store: Store, id: str) -> None:
+        """Create the run, suspended."""
+        parent = self.parent
+        info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=parent.labels, created=self._now)
+        appends = [Append(id, 1, frame) for frame in self._frames]
+        appends[0].create, appends[0].blobs = replace(info, source=parent.source), self._blobs
+        if store.commit(appends):
+            raise StreamgraphError(f"run {id!r} exists already; give the fork another id")
+        store.release(id, 1)
+
+    def _inherit(self, at: int | None) -> None:
+        store, run = self._store, self.parent.id
+        self._blobs: dict[bytes, bytes] = {}
+        self._linked: set[bytes] = set()
+        self._frames: list[Frame] = []
+        started = started_with(store, run)
+        if missing := [name for name in started.kinds if name not in self._kinds]:
+            raise StreamgraphError(f"run {run!r} uses the kind {missing[0]!r}; pass it to the host to fork the run")
+        verdicts = Verdicts(self._fetch, self._blobs)
+        self._kernel = kernel = Kernel(first_topology(started, self._kinds, store.blob), verdicts)
+        started = replace(started, kinds={name: self._kinds[name].version for name in started.kinds})
+        for frame in store.frames(run):
+            recorded = decode_records(frame.records)
+            closing = next((record.position for record in recorded if record.type == "RunClosing"), None)
+            for now, fact in facts.decode_inputs(frame.inputs).facts:
+                if closing and not kernel.holding:
+                    kernel.apply(kernel.now, facts.Held())
+                if closing and _ends_run(fact, recorded):
+                    return
+                self._give_again(now, started if isinstance(fact, facts.Started) else fact, recorded, closing)
+                if kernel.position >= min(at or 2**62, closing - 1 if closing else 2**62):
+                    return
+            self._seal()
+
+    def _give_again(self, now: float, fact: facts.Fact, recorded: list[Record], closing: int | None) -> None:
+        kernel = self._kernel
+        agreed, count = kernel.position, len(kernel.records)
+        try:
+            kernel.apply(now, fact)
+        except StreamgraphError:
+            raise
+        except Exception as error:
+            raise _Diverged(agreed) from error
+        ours = [record for record in kernel.records[count:] if record.position < (closing or 2**62)]
+        if encode_records(ours) != encode_records(recorded[count : count + len(ours)]):
+            raise _Diverged(agreed)
+
+    def _later_effects(self, altered: bool) -> list[tuple[str, str | None, tuple[str, ...]]]:
+        """What the parent did to the world after the fork point.
+
+        Idempotent work is safe to repeat with the same inputs. With other inputs it is not, and any item of the fork's
+        may be one that the parent had under another key.
+        """
+        risky = {"external", "idempotent"} if altered else {"external"}
+        found: dict[tuple[str, str | None], dict[str, None]] = {}
+        for record in read_records(self._store, self.parent.id, self.position):
+            name, data = record.operator or "", record.data or {}
+            if record.type == "EffectCommitted" or (record.type == "OperatorStarted" and data.get("effect") in risky):
+                found.setdefault((name, None if altered else record.key or ""), {})[data.get("label", name)] = None
+        return [(name, key, tuple(labels)[:20]) for (name, key), labels in found.items()]
+
+    def _control(self, control: c.Control) -> None:
+        kernel, data = self._kernel, control.as_data()
+        if "value" in data:
+            data["value"] = stow(encode(data["value"]), self._blobs)
+        key = f"fork:{kernel.position}"
+        kernel.apply(self._now, facts.Controlled(key, USER, [data]))
+        if not (receipt := kernel.receipts[key]).applied:
+            raise StreamgraphError(f"run {self.parent.id!r} cannot be forked with {control.type}: {receipt.reason}")
+
+    def _fetch(self, digest: bytes) -> bytes:
+        return self._blobs.get(digest) or self._store.blob(digest)
+
+    def _seal(self) -> None:
+        kernel = self._kernel
+        step = kernel.take()
+        inputs = facts.encode_inputs(step.inputs)
+        self._blobs.update(list(payloads_of(inputs, self._fetch, self._linked)))
+        count = len(step.records)
+        self._frames.append(Frame(kernel.position - count + 1, count, inputs, encode_records(step.records)))
+
+
+def _ends_run(fact: facts.Fact, recorded: list[Record]) -> bool:
+    """Whether this is the stop or finish that closed the parent, which a fork leaves out."""
+    if not isinstance(fact, facts.Controlled) or fact.problem or fact.controls[-1]["type"] not in ("stop", "finish"):
+        return False
+    return any(each.type == "ControlApplied" and (each.data or {})["key"] == fact.key for each in recorded)
+
+
+def _revision(topology: Topology, plan: Plan | None) -> Iterator[c.Control]:
+    if plan is None:
+        return
+    old, new = (
+        {name: each.spec for name, each in topology.operators.items()},
+        {each.name: each for each in plan.operators},
+    )
+    fixed = plan.model_dump(exclude={"name", "operators", "output"})
+    if differing := [name for name, value in fixed.items() if value != topology.plan.model_dump(include={name})[name]]:
+        raise StreamgraphError(f"a fork can change operators and the output, but not a plan's {', '.join(differing)}")
+    revision = c.Revise(
+        add=tuple(spec for name, spec in new.items() if name not in old),
+        replace=tuple(spec for name, spec in new.items() if name in old and spec.as_data() != old[name].as_data()),
+        remove=tuple(name for name in old if name not in new),
+        output=None if plan.output == topology.output else plan.output,
+        reason="the plan of a fork",
+    )
+    if revision.add or revision.replace or revision.remove or revision.output:
+        yield revision
+
+
+def _prospect(node: Node) -> Prospect:
+    def keys(*states: str) -> list[str | None]:
+        return [work.key.text or None for work in node.works.values() if work.state in states]
+
+    reused = node.counts.get("completed", 0)
+    return Prospect(node.name, keys("queued", "backoff"), keys("asking", "unknown"), reused, node.open_inputs > 0)

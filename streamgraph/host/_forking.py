@@ -1,0 +1,49 @@
+"""The ways in which a user says how a fork is to differ. Each comes down to a control."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from pydantic import ValidationError
+
+from streamgraph.admission import violations_of
+from streamgraph.builder import Graph
+from streamgraph.replay import Changes
+from streamgraph.vocabulary.controls import Control, batch_adapter
+from streamgraph.vocabulary.errors import BadValue
+from streamgraph.vocabulary.plans import Budget, Plan
+
+
+class ForkOptions(TypedDict, total=False):
+    at: int | None
+    """The last position to inherit; by default, all up to the parent's closing."""
+    redo: Literal["failed"] | Sequence[str]
+    """What failed, or these operators."""
+    graph: Graph[Any] | Plan | Mapping[str, Any] | None
+    """Other code, or another plan. An operator whose agent, objective or schema changes is run again."""
+    input: object
+    results: Mapping[str | tuple[str, str], object]
+    """Values in place of results, by operator, or by operator and item key."""
+    budget: Budget | Mapping[str, Any] | None
+    controls: Sequence[Control | Mapping[str, Any]]
+    repeat_effects: bool
+    """Consent to doing again what the parent did to the world. Without it, such work waits at a gate."""
+
+
+def changes_of(options: ForkOptions, plan: Plan | None) -> Changes:
+    if unknown := [name for name in options if name not in ForkOptions.__annotations__]:
+        raise TypeError(f"a fork has no option {unknown[0]!r}; it has {', '.join(ForkOptions.__annotations__)}")
+    controls: list[Any] = []
+    if budget := options.get("budget"):
+        controls.append({"type": "set_budget", "budget": budget})
+    if "input" in options:
+        controls.append({"type": "replace_input", "value": options["input"]})
+    for place, value in options.get("results", {}).items():
+        operator, key = (place, None) if isinstance(place, str) else place
+        controls.append({"type": "replace_result", "operator": operator, "key": key, "value": value})
+    controls += options.get("controls", ())
+    try:
+        checked = batch_adapter().validate_python(controls) if controls else []
+    except ValidationError as error:
+        raise BadValue("the fork's changes are malformed: " + " ".join(map(str, violations_of(error)))) from None
+    repeat = options.get("repeat_effects", False)
+    return Changes(redo=options.get("redo", ()), plan=plan, controls=checked, repeat_effects=repeat)
