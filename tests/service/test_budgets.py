@@ -1,0 +1,310 @@
+"""Budgets of runs, groups and operators: reserved before a start, settled from usage."""
+
+import asyncio
+
+import pytest
+
+import streamgraph as sg
+from service.parts import Gauge, answer, failure_of, fan, items, waits
+from streamgraph.testing import virtual_time
+from support import all_records, commits, crashed_copy, now, until
+
+COSTS = {"tokens": 100, "usd": 0.1, "tool_calls": 2, "compute_seconds": 1.0}
+USAGE = {"tokens": 100, "usd": 0.1, "tool_calls": 2}
+SCOPES = ["run", "group", "operator"]
+
+
+async def start_within(host, scope, budget, agent, count, **options):
+    g = sg.Graph("budgeted")
+    with g.group("team", budget=budget if scope == "group" else None):
+        g.output = g.map("work", agent, g.input.items, budget=budget if scope == "operator" else None, **options)
+    return await host.start(g, items(count), budget=budget if scope == "run" else None)
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("unit", COSTS)
+@virtual_time
+async def test_a_budget_pays_for_just_what_fits_and_keeps_those_results(db, scope, unit):
+    gauge, cost = Gauge(), COSTS[unit]
+    async with sg.Host(db, limits={"concurrency": 4}) as host:
+        run = await start_within(host, scope, {unit: 10 * cost}, gauge.agent(**USAGE), 15, reserve={unit: cost})
+        failure = await failure_of(run)
+        assert failure.status == "budget_exhausted"
+        assert unit in str(failure) and scope in str(failure)
+        assert (len(gauge.starts), gauge.peak["all"]) == (10, 4)
+        assert {each.value async for each in run.outcomes("work") if each.status == "completed"} == set(items(10))
+        assert len(await all_records(run, "BudgetThresholdReached")) == 1
+        assert len(await all_records(run, "BudgetExhausted")) == 1
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@virtual_time
+async def test_a_budget_that_is_spent_to_the_last_token_completes(db, scope):
+    async with sg.Host(db) as host:
+        run = await start_within(host, scope, {"tokens": 500}, Gauge().agent(tokens=100), 5)
+        assert await run.result() == items(5)
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@virtual_time
+async def test_a_deadline_stops_running_work(db, scope):
+    gauge = Gauge()
+    async with sg.Host(db, limits={"concurrency": 1}) as host:
+        run = await start_within(host, scope, {"seconds": 25}, gauge.agent(10), 5)
+        assert (await failure_of(run)).status == "budget_exhausted"
+        assert now() == pytest.approx(25)
+        assert len(await all_records(run, "ItemCompleted")) == 2
+        assert gauge.held["all"] == 0
+
+
+@virtual_time
+async def test_unused_reservations_return_to_the_work_that_waits(db):
+    gauge = Gauge()
+    async with sg.Host(db) as host:
+        run = await host.start(fan(gauge.agent(tokens=10), reserve={"tokens": 400}), items(20), budget={"tokens": 1000})
+        assert await run.result() == items(20)
+        assert gauge.peak["all"] == 2
+        assert (await waits(run))[0] == {"reason": "budget", "resource": "run: tokens", "holders": ["work"]}
+
+
+@virtual_time
+async def test_an_agent_without_a_reserve_goes_alone_and_then_reserves_the_largest_cost_seen(db):
+    gauge = Gauge()
+    async with sg.Host(db) as host:
+        run = await host.start(fan(gauge.agent(tokens=300)), items(10), budget={"tokens": 1000})
+        await failure_of(run)
+        assert gauge.starts == pytest.approx([0, 1, 1])
+        assert (await run.snapshot()).usage.tokens == 900
+
+
+@virtual_time
+async def test_what_a_failed_attempt_cost_counts_among_the_costs_seen(db):
+    async def work(ctx: sg.Context, item):
+        await ctx.usage(tokens=10 if item == 1 else 300)
+        await asyncio.sleep(1)
+        if item == 0:
+            raise ValueError("the answer did not parse")
+
+    async with sg.Host(db) as host:
+        run = await host.start(fan(work), items(20), budget={"tokens": 1000})
+        await failure_of(run)
+        assert (await run.snapshot()).usage.tokens <= 1000
+
+
+@virtual_time
+async def test_an_inner_budget_draws_on_those_around_it_and_spares_its_neighbours(db):
+    gauge, g = Gauge(), sg.Graph("nested")
+    work, reserve = gauge.agent(tokens=100), {"tokens": 100}
+    with g.group("team", budget={"tokens": 500}):
+        g.map("capped", work, g.input.items, reserve=reserve, budget={"tokens": 200}, priority=1)
+        with g.group("inner"):
+            g.map("member", work, g.input.items, reserve=reserve)
+    g.map("outsider", work, g.input.items, reserve=reserve)
+    async with sg.Host(db, limits={"concurrency": 1}) as host:
+        run = await host.start(g, items(6), budget={"tokens": 2000})
+        await failure_of(run)
+        spent = {name: each.usage.tokens for name, each in (await run.snapshot()).operators.items()}
+        assert spent == {"capped": 200, "member": 300, "outsider": 600}
+
+
+@virtual_time
+async def test_only_an_explicit_cap_stops_running_work(db):
+    async def ramble(ctx: sg.Context, item):
+        for _ in range(10):
+            await ctx.usage(tokens=100)
+            await asyncio.sleep(1)
+        return "done"
+
+    async with sg.Host(db) as host:
+        free = await host.start(fan(ramble, reserve={"tokens": 100}), [0], budget={"tokens": 250})
+        capped = await host.start(fan(ramble, budget={"tokens": 250}), [0])
+        assert await free.result() == ["done"]
+        assert (await failure_of(capped)).status == "budget_exhausted"
+        assert (await capped.snapshot()).usage.tokens == 300
+
+
+@virtual_time
+async def test_an_operators_cap_on_compute_time_stops_running_work(db):
+    async with sg.Host(db) as host:
+        run = await host.start(fan(Gauge().agent(3600), budget={"compute_seconds": 10}), [0])
+        assert (await failure_of(run)).status == "budget_exhausted"
+        assert now() == pytest.approx(10)
+
+
+@pytest.mark.parametrize("reported", [0, 150])
+@virtual_time
+async def test_a_lost_attempt_is_charged_its_reservation(db, tmp_path, reported):
+    async def work(ctx: sg.Context, item):
+        await ctx.usage(tokens=reported)
+        await asyncio.sleep(1)
+        await ctx.usage(tokens=400 - reported)
+
+    g = fan(work, reserve={"tokens": 400}, concurrency=1)
+    async with sg.Host(db) as host:
+        run = await host.start(g, items(3), id="r", budget={"tokens": 1200})
+        await until(run, "UsageReported")
+        count = commits(db, "r")
+        await run.result()
+    async with sg.Host(crashed_copy(db, "r", count, tmp_path / "crashed.db")) as host:
+        run = await host.resume("r", g)
+        assert "1200 of 1200 tokens" in str(await failure_of(run))
+        assert len(await all_records(run, "ItemCompleted")) == 2
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize(("unit", "low", "high"), [("tokens", 200, 500), ("seconds", 1.5, 10_000)])
+@virtual_time
+async def test_a_held_budget_waits_for_a_user_across_a_restart(db, scope, unit, low, high):
+    gauge = Gauge()
+    work = gauge.agent(tokens=100)
+    async with sg.Host(db) as host:
+        run = await start_within(host, scope, {unit: low, "on_exhausted": "hold"}, work, 5, concurrency=1)
+        await asyncio.sleep(3600)
+    async with sg.Host(db, agents={"work": work}) as host:
+        run = await host.resume(run.id)
+        snapshot = await run.snapshot()
+        assert (snapshot.status, len(gauge.starts)) == ("running", 2)
+        assert [(each.unit, each.limit) for each in snapshot.held_budgets] == [(unit, low)]
+        target = {"run": {}, "group": {"group": "team"}, "operator": {"operator": "work"}}[scope]
+        assert (await run.control(sg.SetBudget(budget={unit: high}, **target))).applied
+        assert not (await run.snapshot()).held_budgets
+        assert await run.result() == items(5)
+
+
+@virtual_time
+async def test_a_budget_set_late_counts_what_was_spent_before(db):
+    gauge = Gauge()
+    async with sg.Host(db) as host:
+        run = await host.start(fan(gauge.agent(tokens=100), concurrency=2, reserve={"tokens": 100}), items(20))
+        await asyncio.sleep(2.5)
+        assert (await run.control(sg.SetBudget(budget={"tokens": 700}))).applied
+        await failure_of(run)
+        assert (await run.snapshot()).usage.tokens == 700
+
+
+@virtual_time
+async def test_a_budget_set_late_counts_the_reservations_of_running_work(db):
+    async def work(ctx: sg.Context, item):
+        await asyncio.sleep(1 + item)
+        await ctx.usage(tokens=100)
+
+    async with sg.Host(db) as host:
+        run = await host.start(fan(work, concurrency=4, reserve={"tokens": 100}), items(20))
+        assert (await run.control(sg.SetBudget(budget={"tokens": 500}))).applied
+        await failure_of(run)
+        assert (await run.snapshot()).usage.tokens == 500
+
+
+@virtual_time
+async def test_the_activations_cap_ends_a_run_and_says_so_but_allows_retries(db):
+    async def flaky(ctx: sg.Context, item):
+        if ctx.attempt == 1:
+            raise ValueError("once")
+
+    async with sg.Host(db) as host:
+        run = await host.start(fan(flaky, retry=1), items(10), budget={"activations": 4})
+        failure = await failure_of(run)
+        assert failure.status == "budget_exhausted" and "4 of 4 activations" in str(failure)
+        assert len(await all_records(run, "ItemCompleted")) == 4
+
+
+@virtual_time
+async def test_a_finalizer_runs_after_the_budget_is_gone(db):
+    async def tidy(ctx: sg.Context):
+        return ctx.closing
+
+    g = fan(Gauge().agent(tokens=100))
+    g.task("tidy", tidy, finalizer=True)
+    async with sg.Host(db) as host:
+        run = await host.start(g, items(5), budget={"tokens": 100, "activations": 1})
+        await failure_of(run)
+        assert [each.value async for each in run.outcomes("tidy")] == ["budget_exhausted"]
+
+
+async def careful(ctx: sg.Context, item):
+    await ctx.ask_permission("go on?")
+    await ctx.usage(tokens=10)
+    return item
+
+
+@pytest.mark.parametrize("reserve", [None, {"tokens": 600}])
+@virtual_time
+async def test_work_waits_for_the_reservation_of_an_attempt_that_waits_for_a_person(db, reserve):
+    async with sg.Host(db) as host:
+        run = await host.start(fan(careful, reserve=reserve), items(2), budget={"tokens": 1000})
+        for _ in range(2):
+            await asyncio.sleep(60)
+            assert len((await run.snapshot()).gates) == 1
+            await answer(run)
+        assert await run.result() == items(2)
+
+
+@virtual_time
+async def test_waiting_for_a_person_is_not_compute_time(db):
+    async with sg.Host(db) as host:
+        g = sg.Graph("slow person")
+        g.output = g.task("after", Gauge().agent(), g.task("ask", careful, g.input))
+        run = await host.start(g, 1, budget={"compute_seconds": 60})
+        await asyncio.sleep(3600)
+        await answer(run)
+        assert await run.result() == 1
+
+
+@virtual_time
+async def test_a_stalled_producer_that_holds_the_budget_does_not_exhaust_it(db):
+    async def produce(ctx: sg.Context):
+        for index in range(20):
+            await ctx.emit(index)
+        await ctx.usage(tokens=100)
+
+    g = sg.Graph("stream")
+    source = g.task("produce", produce, reserve={"tokens": 995})
+    g.output = g.map("work", Gauge().agent(tokens=10), source.messages, buffer=4, reserve={"tokens": 10})
+    async with sg.Host(db) as host:
+        run = await host.start(g, budget={"tokens": 1000})
+        assert await run.result() == items(20)
+
+
+@virtual_time
+async def test_detached_work_does_not_keep_an_exhausted_run_open(db):
+    g = fan(Gauge().agent(tokens=100))
+    g.task("monitor", Gauge().agent(10**6), g.input, detached=True, reserve={"tokens": 0})
+    async with sg.Host(db) as host:
+        run = await host.start(g, items(5), budget={"tokens": 200})
+        assert (await failure_of(run)).status == "budget_exhausted"
+        assert now() < 100
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [{"tokens": 0}, {"tokens": -1}, {"tokens": 1.5}, {"usd": float("nan")}, {"seconds": float("inf")}, {"euros": 1}],
+)
+@virtual_time
+async def test_a_bad_budget_is_refused_at_the_start_and_in_a_control(db, budget):
+    (unit,) = budget
+    async with sg.Host(db) as host:
+        g = fan(Gauge().agent(tokens=100))
+        with pytest.raises(sg.PlanRejected, match=unit):
+            await host.start(g, items(5), budget=budget)
+        assert await host.runs() == []
+        run = await host.start(g, items(5), budget={"tokens": 300})
+        receipt = await run.control({"type": "set_budget", "budget": budget})
+        assert not receipt.applied and unit in receipt.reason
+        assert "300 of 300 tokens" in str(await failure_of(run))
+
+
+@virtual_time
+async def test_nonsense_usage_fails_its_attempt_and_reaches_no_account(db):
+    reports = [{"tokens": -5}, {"tokens": 1.5}, {"tokens": "9"}, {"tokens": True}, {"tokens": 10**400}]
+    reports += [{"usd": float("nan")}, {"usd": float("inf")}, {"tokens": 5, "euros": 1}, {"tokens": 100}]
+
+    async def work(ctx: sg.Context, index):
+        await ctx.usage(**reports[index])
+
+    async with sg.Host(db, limits={"model": {"tpm": 6000}}) as host:
+        g = fan(work, needs={"model": 1}, on_failure="partial")
+        run = await host.start(g, items(len(reports)), budget={"tokens": 100, "usd": 1})
+        await run.result()
+        assert (await run.snapshot()).usage == sg.Usage(tokens=100)
+        errors = [each.error.message for each in await all_records(run, "ItemFailed")]
+        assert len(errors) == len(reports) - 1 and all("usage" in error for error in errors), errors
