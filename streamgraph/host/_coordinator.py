@@ -33,7 +33,9 @@ class Coordinator:
     kernel: Kernel
     epoch = 1
     gone = False
+    leaving = False  # Its suspension is on the way to the log.
     executes = True  # False while it is held only to apply controls, or is being parked.
+    tentative = False  # Its id may turn out to be taken, so it must not use up permits yet.
     position = 0  # Of the last committed record.
     turns: Turns | None = None
 
@@ -67,6 +69,10 @@ class Coordinator:
         self.engine.troubles.pop(self.id, None)
         self.apply(fact)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.executions or self._pending or self._sealed)
+
     def now(self) -> float:
         return self.engine.now() + self._offset
 
@@ -81,7 +87,7 @@ class Coordinator:
             now = self.engine.now() + self._offset
             self.kernel.apply(now if now > not_before else not_before, fact)
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
             return
         if not self._pending:
             self._pending = True
@@ -108,7 +114,7 @@ class Coordinator:
                 self.position + 1, len(step.records), encode_inputs(step.inputs), encode_records(step.records)
             )
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
             return None
         append = Append(self.id, self.epoch, frame, self.blobs.copy(), self._create)
         self._sealed = (step, append.blobs, self._waiters)
@@ -134,6 +140,9 @@ class Coordinator:
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
+        if self.tentative:
+            self.tentative = False
+            engine.stir(self)
         if append.ended is not None:
             self.run._ending = step.records[-1]
             self._leave()
@@ -154,6 +163,7 @@ class Coordinator:
     async def suspend(self, reason: str, parked: str | None = None) -> None:
         """Interrupt its work, note that in the log, and let go of the run."""
         self._halt()
+        self.leaving = True
         self.apply(facts.Suspended(storable(reason)))
         await self.flush()
         if not self.gone:
@@ -188,7 +198,7 @@ class Coordinator:
         except StreamgraphError as error:
             logger.warning("run %r could not be marked as parked: %s", self.id, error)
 
-    def _give_up(self, error: Exception) -> None:
+    def give_up(self, error: Exception) -> None:
         """An operator kind, or the kernel itself, has raised. That costs this run its turn, and no other."""
         trouble = storable(f"deciding its next step raised {type(error).__name__}: {error}")
         logger.error("run %r is parked: %s", self.id, trouble, exc_info=error)

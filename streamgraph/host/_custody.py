@@ -93,7 +93,8 @@ class Custody:
     async def read_letters(self) -> None:
         coordinators = self._engine.coordinators
         for letter in await self._engine.storage.write(lambda store: store.letters()):
-            if (coordinator := coordinators.get(letter.run)) and letter.id not in coordinator.letters:
+            coordinator = coordinators.get(letter.run)
+            if coordinator and not coordinator.leaving and letter.id not in coordinator.letters:
                 coordinator.letters[letter.id] = False
                 coordinator.apply(_letters.opened(letter.body, coordinator.blobs))
 

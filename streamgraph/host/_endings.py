@@ -90,9 +90,6 @@ def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> fact
         return facts.Failed(id, failure, None, refused, error.seconds)
     if interrupted and isinstance(error, asyncio.CancelledError | Fenced):
         return facts.Failed(id, Failure("cancelled", "it stopped when told to"))
-    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
-        # As when its loop shuts down. That is not the work's fault, so it costs no retry.
-        return facts.Failed(id, Failure("cancelled", "its task was cancelled from outside"), retry_after=0.0)
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_HERE):
         frames = frames.tb_next

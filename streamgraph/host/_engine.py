@@ -126,7 +126,10 @@ class Engine:
     def _hand_out_permits(self, now: float) -> None:
         scheduler = self.scheduler
         for coordinator in self._stirred:
-            coordinator.permits.ask(now)
+            try:
+                coordinator.permits.ask(now)
+            except Exception as error:  # One run's fault must not stop the cycle that all runs share.
+                coordinator.give_up(error)
         while self.granting and (grants := scheduler.grant(now)):
             for lane, count in grants:
                 lane.tag.use(count, now)

@@ -145,9 +145,13 @@ class Execution:
         try:
             data = await (self._call_in_workspace() if self._seat.spec.workspace else self._call())
             fact = facts.Succeeded(attempt.id, stow(data, coordinator.blobs))
-        except (KeyboardInterrupt, GeneratorExit):  # The process is going down, and the attempt is lost with it.
-            raise
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or asyncio.current_task(self.loop) is not self.task:
+                raise  # The process is going down, and the attempt is lost with it.
+            if isinstance(error, asyncio.CancelledError) and not self.interrupted:
+                await asyncio.sleep(0)  # If every task is being cancelled, the host is about to be left.
+                if not coordinator.engine.granting:
+                    self._reports = False
             if isinstance(error, RetryAfter):
                 coordinator.engine.scheduler.cool(self._seat.lane, coordinator.engine.now() + error.seconds)
             elif isinstance(error, _endings.Unready):

@@ -28,6 +28,7 @@ from streamgraph.kernel import Kernel
 from streamgraph.log import RunInfo, Store
 from streamgraph.replay import Fork, Prospect
 from streamgraph.scheduler import Limits
+from streamgraph.values import storable
 from streamgraph.vocabulary.controls import Stop
 from streamgraph.vocabulary.errors import BadLimit, BadValue, PlanRejected, RunSuspended, StoreError, StreamgraphError
 from streamgraph.vocabulary.plans import Budget, Plan
@@ -130,11 +131,9 @@ class Host:
         """
         engine = self._engine
         nonce = os.urandom(16).hex()
-        id = nonce[:12] if id is None else id
-        for what, text in [("a run's id", id), ("an owner", owner or "-"), *(("a label", it) for it in labels or ())]:
-            _check_name(what, text)
-        for name, text in (labels or {}).items():
-            _check_name(f"the value of label {name!r}", text or "-")
+        chosen, id = id is not None, nonce[:12] if id is None else id
+        _check_name("a run's id", id)
+        _check_details(owner, labels, context, source)
         program = await self._program(plan, budget, tuple(context or ()), author)
         blobs: dict[bytes, bytes] = {}
         started = program.started(input, context or {}, nonce, blobs)
@@ -147,6 +146,7 @@ class Host:
                 run: Run[Any] = Run(engine, self._custody, id, program.catalog, program.annotations)
                 coordinator = Coordinator(engine, run, info, program.catalog)
                 coordinator.blobs.update(blobs)
+                coordinator.tentative = chosen
                 coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
                 try:
                     await coordinator.flush()
@@ -312,7 +312,7 @@ class Host:
     async def _let_work_finish(self, engine: Engine) -> None:
         deadline = engine.loop.time() + self._shutdown_grace
         while engine.loop.time() < deadline:
-            coordinators = [each for each in engine.coordinators.values() if each.kernel.active]
+            coordinators = [each for each in engine.coordinators.values() if each.kernel.active and each.busy]
             if not coordinators:
                 return
             news = engine.listen(coordinators[0].id)
@@ -341,6 +341,21 @@ class Host:
         finally:
             engine.threads.close()
             engine.announce_remote()
+
+
+def _check_details(owner: object, labels: object, context: object, source: object) -> None:
+    """One run's bad description would fail a commit that it shares with others."""
+    if owner is not None:
+        _check_name("an owner", owner)
+    if source is not None and not (isinstance(source, str) and storable(source) == source):
+        raise BadValue(f"a run's source must be text, but is {source!r:.80}")
+    for what, entries in (("labels", labels), ("context", context)):
+        if not isinstance(entries, Mapping | None):
+            raise BadValue(f"{what} must be a mapping, but is {entries!r:.80}")
+        for name, value in (entries or {}).items():
+            _check_name(f"a name in {what}", name)
+            if what == "labels" and value != "":
+                _check_name(f"the value of label {name!r}", value)
 
 
 def _check_name(what: str, text: object) -> None:

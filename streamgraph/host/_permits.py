@@ -66,7 +66,7 @@ class Permits:
         """Tell the scheduler what has changed in the kernel's demand."""
         coordinator, scheduler = self._coordinator, self._scheduler
         kernel, engine = coordinator.kernel, coordinator.engine
-        if not kernel.demands or coordinator.gone or not coordinator.executes:
+        if not kernel.demands or coordinator.gone or coordinator.tentative or not coordinator.executes:
             return
         changed, kernel.demands = kernel.demands, {}
         for node in changed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -135,12 +136,14 @@ class Run(Generic[T]):
             raise BadValue(f"a control's key must be text of 1 to {MAX_KEY} characters, but is {key!r:.80}")
         key = uuid.uuid4().hex if key is None else storable(key)
         body = _letters.written(control, key, _actor(actor))
-        if coordinator := engine.coordinators.get(self.id):
-            if key not in coordinator.kernel.receipts and not coordinator.kernel.ended:
+        coordinator = engine.coordinators.get(self.id)
+        if coordinator and coordinator.executes and not coordinator.tentative:
+            if key not in coordinator.kernel.receipts:
                 coordinator.apply(_letters.opened(body, coordinator.blobs))
-            await coordinator.flush()
-            if receipt := coordinator.kernel.receipts.get(key):
-                return receipt
+            with contextlib.suppress(RunSuspended):  # Its key makes it safe to send again, through the inbox.
+                await coordinator.flush()
+                if receipt := coordinator.kernel.receipts.get(key):
+                    return receipt
         if not await self._project(lambda projection, _: projection.receipt(key)):
             await self._send(body)
         receipt, now = await self._project(
@@ -160,7 +163,7 @@ class Run(Generic[T]):
                     return
                 if engine.storage.closed:
                     raise RunSuspended(f"this host was left; the control waits in the inbox of run {self.id!r}")
-                if self.id in engine.coordinators:
+                if self.id in engine.coordinators and info.coordinator == engine.storage.host:
                     await self._custody.read_letters()
                 elif info.coordinator in (None, engine.storage.host):
                     await self._custody.visit(self.id, self._catalog)
