@@ -119,6 +119,7 @@ def lose_all(kernel: Kernel, reason: str) -> None:
 
 
 def _lend(attempt: Attempt, reason: str) -> None:
+    attempt.computed = attempt.compute_seconds(attempt.node.kernel.now)
     attempt.lent = True
     attempt.node.kernel.active -= 1
     record(attempt, "AttemptWaiting", data={"reason": reason})

@@ -37,11 +37,13 @@ Amounts = defaultdict[str, float]
 class Account:
     opened: float | None = None  # When its wall clock began.
     overdue = False
-    timer = 0
+    timer = compute_timer = 0
     running = 0
 
     def __init__(self, scope: str, terms: dict[str, Any]) -> None:
         self.scope = scope
+        # A shared budget only withholds permits. An operator's own is an explicit cap, which also stops its work.
+        self.is_cap = scope.startswith("operator ")
         self.spent: Amounts = defaultdict(float)
         self.reserved: Amounts = defaultdict(float)
         self.set_terms(terms)
@@ -70,7 +72,10 @@ class Budgets:
             if group.budget:
                 self.accounts[f"group {name}"] = Account(f"group {name}", group.budget.as_data())
         self._spent: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))  # By operator.
-        self._largest: dict[str, dict[str, float]] = {}  # The dearest attempt so far, by agent.
+        self._largest: dict[str, Amounts] = defaultdict(
+            lambda: defaultdict(float)
+        )  # The dearest attempt so far, by agent.
+        self._known: set[str] = set()  # An attempt that broke off shows only part of the cost.
         self._probing: set[str] = set()
         self._starved: dict[Node, None] = {}
 
@@ -95,7 +100,7 @@ class Budgets:
     def starve(self, node: Node) -> bool:
         """Deal with an operator that can afford nothing, and say whether its work still waits."""
         _, account, unit = self._tightest(node)
-        if account is self.run or account.running or unit == "unknown_cost":
+        if account is self.run or self._may_return(account, unit):
             return True
         error = self.exhaust(account, unit)
         if not account.holds:
@@ -114,8 +119,24 @@ class Budgets:
     def shortfall(self, node: Node) -> Failure | None:
         """With nothing left running: the end that an operator's wait for budget comes to, unless a user is awaited."""
         _, account, unit = self._tightest(node)
+        if self._may_return(account, unit):
+            return None
         error = self.exhaust(account, unit)
         return None if account.holds else error
+
+    def unblock(self) -> bool:
+        """With nothing left running: free work that waits for budget needlessly, and say whether there was any."""
+        freed = False
+        for node in [node for node, hold in self.kernel.held.items() if hold == "budget"]:
+            fits, account, unit = self._tightest(node)
+            if fits:
+                node.flow.touch()
+            freed |= bool(fits) or (self._may_return(account, unit) and node.flow.relieve())
+        return freed
+
+    @staticmethod
+    def _may_return(account: Account, unit: str) -> bool:
+        return unit == "unknown_cost" or (account.running > 0 and account.reserved[unit] > SLACK)
 
     def exhaust(self, account: Account, unit: str) -> Failure:
         spent = {"activations": self.activations, "seconds": account.terms.get(unit)}.get(unit, account.spent[unit])
@@ -140,10 +161,12 @@ class Budgets:
                     probe = True
                     self._probing.add(agent)
         attempt.reservation = Reservation(node.accounts, amounts, probe)
+        if "compute_seconds" in (own := node.accounts[-1]).limits and own.is_cap:
+            self._watch_compute(own)
 
     def estimate(self, node: Node, agent: str, unit: str) -> float | None:
         declared: float | None = getattr(node.spec.reserve, unit) if node.spec.reserve else None
-        if declared is None and agent in self._largest:
+        if declared is None and agent in self._known:
             return self._largest[agent][unit]
         return declared
 
@@ -155,23 +178,19 @@ class Budgets:
 
     def settle(self, attempt: Attempt, lost: bool, succeeded: bool) -> None:
         node, reservation = attempt.node, attempt.reservation
-        elapsed = 0.0 if lost else self.kernel.now - attempt.started  # Time spent dead is not time spent computing.
+        elapsed = (
+            0.0 if lost else attempt.compute_seconds(self.kernel.now)
+        )  # Time spent dead is not time spent computing.
         if not node.accounts:
             self._spent[node.name]["compute_seconds"] += elapsed
             return
         self._spend(attempt, "compute_seconds", elapsed)
         agent = node.spec.agents[attempt.work.agent]
         self._learn(agent, attempt.usage, elapsed, succeeded)
-        if reservation:
+        if reservation and lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
             for unit, amount in list(reservation.amounts.items()):
-                if lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
-                    self._spend(attempt, unit, amount)
-                else:
-                    self._unreserve(reservation, unit, amount)
-            for account in reservation.accounts:
-                account.running -= 1
-            if reservation.probe:
-                self._probing.discard(agent)
+                self._spend(attempt, unit, amount)
+        self._return(attempt)
         if self._starved:
             self._wake_starved(everyone=not self.kernel.active or bool(reservation and reservation.probe))
 
@@ -190,6 +209,12 @@ class Budgets:
         for node in members:
             node.accounts = self.accounts_of(node.admitted)
             node.flow.touch()
+        for attempt in self.kernel.attempts.values():  # What is under way must be reserved for under the new terms.
+            if account in attempt.node.accounts:
+                self._return(attempt)
+                self.reserve(attempt)
+                for unit in REPORTED if attempt.usage else ():
+                    self._draw_down(attempt, unit, getattr(attempt.usage, unit))
 
     def start_clock(self, account: Account) -> None:
         kernel = self.kernel
@@ -240,35 +265,56 @@ class Budgets:
         if attempt:
             self._spent[attempt.node.name][unit] += amount
             accounts = attempt.node.accounts or accounts
-            if (reservation := attempt.reservation) and unit in reservation.amounts:
-                self._unreserve(reservation, unit, min(amount, reservation.amounts[unit]))
+            self._draw_down(attempt, unit, amount)
         for account in accounts:
             account.spent[unit] = spent = account.spent[unit] + amount
             limit = account.limits.get(unit)
             if limit is None or spent < WARN_AT * limit:
                 continue
             self._report("BudgetThresholdReached", account, unit, spent=spent, limit=limit)
-            # A shared budget only withholds permits. An operator's own is an explicit cap, which also stops its work.
-            if spent > limit + SLACK and account.scope.startswith("operator "):
+            if spent > limit + SLACK and account.is_cap:
                 self.kernel.queue.append((self._stop_work, (account, unit)))
 
-    def _unreserve(self, reservation: Reservation, unit: str, amount: float) -> None:
-        reservation.amounts[unit] -= amount
-        for account in reservation.accounts:
-            account.reserved[unit] = max(0.0, account.reserved[unit] - amount)
+    def _draw_down(self, attempt: Attempt, unit: str, amount: float) -> None:
+        if (reservation := attempt.reservation) and (amount := min(amount, reservation.amounts.get(unit, 0.0))):
+            reservation.amounts[unit] -= amount
+            for account in reservation.accounts:
+                account.reserved[unit] = max(0.0, account.reserved[unit] - amount)
+
+    def _return(self, attempt: Attempt) -> None:
+        if reservation := attempt.reservation:
+            for unit, amount in reservation.amounts.items():
+                self._draw_down(attempt, unit, amount)
+            for account in reservation.accounts:
+                account.running -= 1
+            if reservation.probe:
+                self._probing.discard(attempt.node.spec.agents[attempt.work.agent])
+            attempt.reservation = None
 
     def _learn(self, agent: str, usage: Usage | None, elapsed: float, complete: bool) -> None:
-        if complete and agent not in self._largest:  # An attempt that broke off shows only part of the cost.
-            self._largest[agent] = dict.fromkeys(UNITS, 0.0)
-        if largest := self._largest.get(agent):
-            largest["compute_seconds"] = max(largest["compute_seconds"], elapsed)
-            for unit in REPORTED if usage else ():
-                largest[unit] = max(largest[unit], getattr(usage, unit))
+        if complete:
+            self._known.add(agent)
+        largest = self._largest[agent]
+        largest["compute_seconds"] = max(largest["compute_seconds"], elapsed)
+        for unit in REPORTED if usage else ():
+            largest[unit] = max(largest[unit], getattr(usage, unit))
 
     def _wake_starved(self, everyone: bool) -> None:
         for node in list(self._starved if everyone else islice(self._starved, WAKE_AT_ONCE)):
             del self._starved[node]
             node.flow.touch()
+
+    def _watch_compute(self, account: Account) -> None:
+        kernel = self.kernel
+        running = [attempt for attempt in kernel.attempts.values() if account in attempt.node.accounts]
+        used = account.spent["compute_seconds"] + sum(attempt.compute_seconds(kernel.now) for attempt in running)
+        left = account.limits["compute_seconds"] - used
+        kernel.timers.clear(account.compute_timer)
+        if running and left < 0.001:
+            kernel.queue.append((self._stop_work, (account, "compute_seconds")))
+        elif running:
+            at = kernel.now + (left / len(running) if kernel.active else max(left, 1.0))
+            account.compute_timer = kernel.timers.set(at, partial(self._watch_compute, account))
 
     def _time_up(self, account: Account) -> None:
         account.overdue = True

@@ -6,6 +6,7 @@ what is left, waits until that has really stopped, and runs the finalizers. Only
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -34,8 +35,11 @@ def advance(kernel: Kernel) -> bool:
     """Take the next step towards the end, and say whether there was one."""
     if kernel.conclusion:
         return not kernel.ended and _advance_closing(kernel, kernel.conclusion)
-    if kernel.unsettled and (kernel.active or kernel.wanting or kernel.timers.moving):
+    moving = kernel.unsettled and (kernel.active or kernel.wanting or kernel.timers.moving)
+    if moving and not (kernel.has_detached and _only_background_moves(kernel)):
         return False
+    if kernel.held and kernel.budgets.unblock():
+        return True
     waiting_for = _waiting_for(kernel)
     if not kernel.quiescence or kernel.quiescence.data != {"waiting_for": waiting_for}:
         data = {"waiting_for": waiting_for}
@@ -71,6 +75,11 @@ def failure(errors: list[Failure]) -> Conclusion:
     exhausted = all(error.code == "budget_exhausted" for error in errors)
     error = errors[0] if len(errors) == 1 else Failure(errors[0].code, message)
     return Conclusion("budget_exhausted" if exhausted else "failed", error=error)
+
+
+def _only_background_moves(kernel: Kernel) -> bool:
+    running = (attempt.node for attempt in kernel.attempts.values() if not attempt.lent)
+    return not kernel.timers.moving and all(node.in_background for node in chain(running, kernel.wanting))
 
 
 def _waiting_for(kernel: Kernel) -> list[str]:

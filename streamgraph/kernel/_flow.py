@@ -30,6 +30,8 @@ class Flow:
     pressure = 0  # Full buffers downstream.
     pressure_version = 0
     pressing: tuple[Flow, ...] = ()
+    relieved = False  # Its buffer may overflow, since what it would hold back has the budget that it waits for.
+    reported: str | None = None  # The last reason for waiting that was recorded.
 
     def __init__(self, node: Node, priority: int) -> None:
         self.node = node
@@ -52,6 +54,14 @@ class Flow:
         self.queued += 1
         self.node.kernel.dirty[self.node] = None
 
+    def relieve(self) -> bool:
+        """Let stalled producers go on, and say whether there were any."""
+        if self.relieved or not any(flow.stalled for flow in self.pressing):
+            return False
+        self.relieved = True
+        self.touch()
+        return True
+
     def dequeue(self) -> None:
         """Note that a piece of queued work has gone another way."""
         self.queued -= 1
@@ -68,7 +78,7 @@ class Flow:
         left = count
         while left and self.returning:
             attempt = self.returning.pop(next(iter(self.returning)))
-            attempt.lent = False
+            attempt.lent, attempt.since = False, kernel.now
             kernel.active += 1
             _attempts.record(attempt, "AttemptContinued")
             kernel.commands.append(Continue(attempt))
@@ -80,7 +90,8 @@ class Flow:
                 self.queued -= 1
                 left -= 1
         self.granted = count - left
-        kernel.quiescence = None
+        if kernel.quiescence and not node.in_background:
+            kernel.quiescence = None
         kernel.dirty[node] = kernel.demands[node] = None
 
     def reconsider(self) -> None:
@@ -92,13 +103,16 @@ class Flow:
             self.stalled.clear()
         wanted, hold = 0, None
         if not self.queued:
-            self.ready = None
+            self.ready = self.reported = None
+            self.relieved = False
         elif not (hold := self._hold()) and not (wanted := kernel.budgets.affordable(node)):
             hold = "budget" if kernel.budgets.starve(node) else None
         if hold is None:
             kernel.held.pop(node, None)
-        elif kernel.held.get(node) != hold:
+        else:
             kernel.held[node] = hold
+        if hold and hold != self.reported:
+            self.reported = hold
             details = kernel.budgets.explain(node) if hold == "budget" else {}
             kernel.record("ResourceWaiting", node.name, data={"reason": hold, **details})
         self.wanted = wanted + len(self.returning)
@@ -121,10 +135,10 @@ class Flow:
     def _regulate(self) -> None:
         node = self.node
         if not self.pressing:
-            self.pressing = self._producers()
+            self.pressing = () if self.relieved else self._producers()
             if self.pressing:
                 self._signal(+1)
-        elif self.queued <= node.spec.buffer // 2:
+        elif self.relieved or self.queued <= node.spec.buffer // 2:
             self._signal(-1)
             self.pressing = ()
 

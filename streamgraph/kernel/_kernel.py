@@ -63,6 +63,7 @@ class Kernel:
         self.supervision = Supervision(self, settings) if (settings := topology.plan.supervisor) else None
 
         self.unsettled = 0  # Operators that the run must wait for.
+        self.has_detached = False
         self.active = 0  # Attempts that hold permits.
         self.wanting: dict[Node, None] = {}  # Operators that ask for permits.
         self.held: dict[Node, str] = {}  # Operators that have work but may not ask, and why.
@@ -164,6 +165,8 @@ class Kernel:
     def _on_withheld(self, fact: facts.Withheld) -> None:
         data = {"reason": fact.reason, "resource": fact.resource, "holders": [*fact.holders], "until": fact.until}
         self.record("ResourceWaiting", fact.operator, data=data)
+        if node := self.nodes.get(fact.operator):
+            node.flow.reported = fact.reason
 
 
 _HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {

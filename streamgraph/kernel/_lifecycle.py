@@ -100,7 +100,8 @@ class Attempt(msgspec.Struct, eq=False):
     node: Node
     work: Work
     number: int
-    started: float
+    since: float  # When it last got its permits.
+    computed: float = 0.0  # For how long it had held them before that.
     external: bool = False
     reconciling: bool = False
     fenced: bool = False  # What it reports feeds nothing.
@@ -112,3 +113,6 @@ class Attempt(msgspec.Struct, eq=False):
     question: str | None = None
     permitted: bool = False  # The answer to its last request for permission.
     advice_read: int = 0
+
+    def compute_seconds(self, now: float) -> float:
+        return self.computed + (0.0 if self.lent else now - self.since)

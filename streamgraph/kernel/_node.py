@@ -97,6 +97,8 @@ class Node(Source):
         if spec.finalizer or not spec.detached:
             self.awaited = True
             kernel.unsettled += 1
+        else:
+            kernel.has_detached = True
         missed = []
         for index, edge in enumerate(spec.inputs):
             many = self.admitted.inputs[index].many
@@ -110,6 +112,18 @@ class Node(Source):
         self.kind.on_start(self)
         if missed:
             kernel.queue.extend((action, what) for _, action, what in sorted(missed, key=lambda event: event[0]))
+
+    @property
+    def in_background(self) -> bool:
+        """Whether it is detached, and so is everything that depends on it."""
+        found, stack = {self}, [self]
+        while stack:
+            node = stack.pop()
+            if not node.spec.detached:
+                return False
+            stack += (readers := {port.node: None for port in node.readers if port.live and port.node not in found})
+            found.update(readers)
+        return True
 
     @property
     def value(self) -> Ref:

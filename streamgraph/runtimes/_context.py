@@ -1,7 +1,6 @@
 """An agent's line to the engine, for one attempt. Every call on it is also a sign of life."""
 
 import asyncio
-import math
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property
@@ -58,9 +57,9 @@ def usage_of(tokens: int | None = None, **amounts: float) -> Usage:
         if unit not in Usage.__struct_fields__:
             raise BadLimit(f"usage has no unit {unit!r}; it has {', '.join(Usage.__struct_fields__)}")
         kinds = (int, float) if unit == "usd" else (int,)
-        if type(amount) not in kinds or not (math.isfinite(amount) and 0 <= amount <= 10**12):
+        if type(amount) not in kinds or not 0 <= amount <= 10**12:
             wanted = "a number" if unit == "usd" else "a whole number"
-            raise BadLimit(f"usage of {unit} must be {wanted} from 0 to 10^12, but is {amount!r}")
+            raise BadLimit(f"usage of {unit} must be {wanted} from 0 to 10^12, but is {amount!r:.80}")
     counts = cast(dict[str, int], amounts)
     total = counts.get("input_tokens", 0) + counts.get("output_tokens", 0) if tokens is None else tokens
     return Usage(tokens=total, **counts)
