@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from streamgraph.workspaces._git import Index, WorkspaceError, ask, git, split
@@ -43,14 +44,16 @@ def files_of(folder: Path, blank: Index, *, in_repository: bool) -> set[str]:
     files = present(folder, names)
     for name in names - files:
         inner = folder / name
-        if inner.is_dir() and is_direct(inner):
+        # git has already listed the inside of a tracked file that has become a folder.
+        if inner.is_dir() and is_direct(inner) and not any(it.startswith(f"{name}/") for it in names):
             files |= {f"{name}/{it}" for it in files_of(inner, blank, in_repository=(inner / ".git").exists())}
     return files
 
 
 def present(folder: Path, names: Iterable[str]) -> set[str]:
     """Those of the names that are files or links now."""
-    return {name for name in names if is_direct((folder / name).parent) and is_storable(folder / name)}
+    direct = cache(lambda parent: is_direct(folder / parent))
+    return {name for name in names if direct(os.path.dirname(name)) and is_storable(folder / name)}
 
 
 def is_storable(path: Path) -> bool:
