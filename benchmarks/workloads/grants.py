@@ -1,26 +1,21 @@
-"""What a grant costs, and that it does not grow with the number of waiters: `python benchmarks/grants.py`."""
+"""What a grant costs in the scheduler alone, and that it does not grow with the number of waiters."""
 
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
+from timeit import repeat
 from typing import Any
 
+from benchmarks import Case, Figure, Reading, Trial
 from streamgraph.scheduler import Lane, Limits, Scheduler
 
 Step = Callable[[], object]
 ENDLESS = 10**9
 
 
-def microseconds(*steps: Step, repeats: int = 2000) -> list[float]:
-    """The best of several rounds for each step. Rounds alternate, so that a busy machine slows all alike."""
-    best = [float("inf")] * len(steps)
-    for _ in range(15):
-        for index, step in enumerate(steps):
-            began = perf_counter()
-            for _ in range(repeats):
-                step()
-            best[index] = min(best[index], (perf_counter() - began) / repeats * 1e6)
-    return best
+async def cost(trial: Trial, layout: str, n: int, calls: int) -> None:
+    """The best of several rounds, since a step is too short to average out a busy machine."""
+    step = (SINGLES | CROWDS)[layout](n)
+    trial.readings["step_us"] = min(repeat(step, number=calls, repeat=15)) / calls * 1e6
 
 
 def chain() -> Step:
@@ -81,26 +76,31 @@ def steady(waiters: int, lanes: int, runs: int, blocked: bool = False) -> Step:
     return step
 
 
-def main() -> None:
-    singles = {
-        "chain step: lane, demand, grant, release, drop": chain(),
-        "fan-out: grant and release 64": fan_out(),
-        "200 runs for 64 permits: one grant": steady(2000, 200, 200),
-        "grant and waits with nothing to do": idle(),
-    }
-    for name, cost in zip(singles, microseconds(*singles.values()), strict=True):
-        print(f"{name:48}{cost:8.1f} µs")
-    print(f"\n{'release, demand, grant and waits, with waiters':48}{'100':>8}   {'100,000':>8}   {'ratio':>7}")
-    layouts: dict[str, Callable[[int], Step]] = {
-        "in one lane": lambda waiters: steady(waiters, 1, 1),
-        "in a lane each": lambda waiters: steady(waiters, waiters, 1),
-        "ten lanes to a run": lambda waiters: steady(waiters, waiters, waiters // 10),
-        "the same, blocked on a full pool": lambda waiters: steady(waiters, waiters, waiters // 10, blocked=True),
-    }
-    for name, layout in layouts.items():
-        small, large = microseconds(layout(100), layout(100_000), repeats=500)
-        print(f"{name:48}{small:8.1f} µs{large:8.1f} µs{large / small:7.2f}")
+SINGLES: dict[str, Callable[[int], Step]] = {
+    "a chain's step: lane, demand, grant, release, drop": lambda _: chain(),
+    "a fan-out's grant and release of 64": lambda _: fan_out(),
+    "one grant, with 200 runs for 64 permits": lambda _: steady(2000, 200, 200),
+    "nothing to grant": lambda _: idle(),
+}
+CROWDS: dict[str, Callable[[int], Step]] = {
+    "in one lane": lambda waiters: steady(waiters, 1, 1),
+    "in a lane each": lambda waiters: steady(waiters, waiters, 1),
+    "ten lanes to a run": lambda waiters: steady(waiters, waiters, waiters // 10),
+    "ten lanes to a run, blocked": lambda waiters: steady(waiters, waiters, waiters // 10, blocked=True),
+}
 
 
-if __name__ == "__main__":
-    main()
+def _cost(layout: str, waiters: int = 100) -> Reading:
+    return Case.of(cost, layout=layout, n=waiters, calls=1000)["step_us"]
+
+
+BENCHMARKS = {
+    "grants": [
+        *(Figure(layout, _cost(layout)) for layout in SINGLES),
+        *(Figure(f"one grant, 100 waiters {layout}", _cost(layout)) for layout in CROWDS),
+        *(
+            Figure(f"100,000 waiters over 100, {layout}", _cost(layout, 100_000), over=_cost(layout), at_most=2)
+            for layout in CROWDS
+        ),
+    ]
+}

@@ -1,0 +1,46 @@
+"""The command line."""
+
+import json
+import sys
+from collections import Counter
+from typing import Any, TextIO
+
+import click
+
+from benchmarks._report import line_of, machine, row_of
+from benchmarks._runner import Measurements
+from benchmarks.workloads import discover
+
+BENCHMARKS = discover()
+
+
+@click.command(epilog=f"Benchmarks: {', '.join(BENCHMARKS)}.")
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
+@click.option("--repeat", type=click.IntRange(min=1), default=3, show_default=True, help="Samples for each median.")
+@click.option("--json", "file", type=click.File("w", "utf-8", lazy=False), help="Also save figures and samples here.")
+def main(names: tuple[str, ...], repeat: int, file: TextIO | None) -> None:
+    """Measure streamgraph beside its peers: the named benchmarks, or all.
+
+    The peers come from benchmarks/requirements.txt; one that is missing is skipped. Stores go in TMPDIR, which should
+    be on a real disk. The exit status is 1 if a workload failed or gave a wrong result, but not for a missed target.
+    """
+    facts, measurements = machine(), Measurements(repeat)
+    for name, fact in facts.items():
+        click.echo(f"{name}: {fact}")
+    rows: dict[str, list[dict[str, Any]]] = {}
+    for name in names or BENCHMARKS:
+        click.echo(f"\n{name}")
+        measurements.take(BENCHMARKS[name])
+        rows[name] = [row_of(figure, measurements) for figure in BENCHMARKS[name]]
+        click.echo("\n".join(map(line_of, rows[name])))
+    statuses = Counter(row["status"] for each in rows.values() for row in each)
+    tally = ", ".join(f"{statuses[status]} {status}" for status in ("met", "missed", "skipped", "failed"))
+    click.echo(f"\nMedians of {repeat}: {tally}.")
+    if file:
+        samples = {str(case): each for case, each in measurements.samples.items()}
+        json.dump({"machine": facts, "repeat": repeat, "benchmarks": rows, "samples": samples}, file, indent=1)
+    sys.exit(1 if statuses["failed"] else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""DBOS on SQLite, tuned: a write-ahead log, and one executor thread so that its writers do not fight for the lock."""
+
+import asyncio
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from dbos import DBOS
+
+from benchmarks import Trial, expect, jobs
+
+
+async def fan_out(trial: Trial, n: int) -> None:
+    with _launched(trial), trial.timed(n):
+        expect(await _fan_out(n), jobs.total(n))
+
+
+async def runs(trial: Trial, n: int) -> None:
+    with _launched(trial), trial.timed(n * jobs.RUN_STEPS):
+        await jobs.expect_runs(_fan_out(jobs.WIDTH) for _ in range(n))
+
+
+async def loop(trial: Trial, n: int) -> None:
+    with _launched(trial), trial.timed(n):
+        expect(await _count_to(n), n)
+
+
+async def messages(trial: Trial, n: int) -> None:
+    with _launched(trial), trial.timed(n):
+        sender = await DBOS.start_workflow_async(_sender, n)
+        await jobs.expect_messages(DBOS.read_stream_async(sender.workflow_id, "out", polling_interval_sec=0.05), n)
+        await sender.get_result()
+
+
+async def pipeline(trial: Trial, n: int) -> None:
+    with _launched(trial), trial.timed(n):
+        expect(await _lanes(n), jobs.total(n))
+
+
+@DBOS.step()
+async def _echo(value: int) -> int:
+    return value
+
+
+_pass_stage = DBOS.step()(jobs.pass_stage)
+
+
+@DBOS.step()
+async def _send(n: int) -> None:
+    for index in range(n):
+        await DBOS.write_stream_async("out", jobs.message(index))
+
+
+@DBOS.workflow()
+async def _fan_out(n: int) -> int:
+    numbers = range(await _echo(n))
+    return await _echo(sum(await asyncio.gather(*map(_echo, numbers))))
+
+
+@DBOS.workflow()
+async def _count_to(n: int) -> int:
+    value = 0
+    while value < n:
+        value = await _echo(value + 1)
+    return value
+
+
+@DBOS.workflow()
+async def _sender(n: int) -> None:
+    await _send(n)
+    await DBOS.close_stream_async("out")
+
+
+@DBOS.workflow()
+async def _lane(item: int) -> int:
+    for stage in range(jobs.STAGES):
+        item = await _pass_stage(stage, item)
+    return item
+
+
+@DBOS.workflow()
+async def _lanes(n: int) -> int:
+    """A child workflow for each item, since the steps of one workflow must start in a fixed order."""
+    lanes = [await DBOS.start_workflow_async(_lane, item) for item in range(n)]
+    return sum([await lane.get_result() for lane in lanes])
+
+
+@contextmanager
+def _launched(trial: Trial) -> Iterator[None]:
+    with closing(sqlite3.connect(trial.db)) as store:
+        store.execute("PRAGMA journal_mode = WAL")  # The file remembers it.
+    DBOS(
+        config={
+            "name": "benchmark",
+            "system_database_url": f"sqlite:///{trial.db}",
+            "max_executor_threads": 1,
+            "enable_otlp": False,
+            "log_level": "ERROR",
+        }
+    )
+    DBOS.launch()
+    try:
+        yield
+    finally:
+        DBOS.destroy()
