@@ -9,7 +9,7 @@ from streamgraph.log import Store
 from streamgraph.projections._json import as_json
 from streamgraph.values import Fetch, plain
 from streamgraph.vocabulary.outcomes import MECHANISM, Actor, Failure, Usage
-from streamgraph.vocabulary.records import Record, RecordType, decode_records
+from streamgraph.vocabulary.records import Record, RecordType, decode_records, topic_of
 
 _FIELDS = "id position time type operator key attempt causes actor status error usage data payload".split()  # noqa: SIM905
 
@@ -75,6 +75,11 @@ class RecordView:
     @property
     def actor(self) -> Actor:
         return self._record.actor or MECHANISM
+
+    @property
+    def topic(self) -> str | None:
+        """The topic under which it belongs to the supervisor's meta-stream, if it does."""
+        return topic_of(self._record)
 
     @property
     def status(self) -> str | None:

@@ -308,7 +308,7 @@ class Budgets:
         kernel = self.kernel
         running = [attempt for attempt in kernel.attempts.values() if account in attempt.node.accounts]
         used = account.spent["compute_seconds"] + sum(attempt.compute_seconds(kernel.now) for attempt in running)
-        left = account.limits["compute_seconds"] - used
+        left = account.limits["compute_seconds"] - used + 0.01  # Work that ends right on the limit has fitted.
         kernel.timers.clear(account.compute_timer)
         if running and left < 0.001:
             kernel.queue.append((self._stop_work, (account, "compute_seconds")))

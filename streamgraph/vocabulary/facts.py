@@ -45,6 +45,7 @@ class Controlled(_Fact, tag=4):
     actor: Actor
     controls: list[dict[str, Any]]
     problem: str | None = None  # Why the entrance could not make sense of them.
+    wake: int | None = None  # From a supervisor's turn: the position of its `SupervisorWoken` record.
 
 
 class TurnEnded(_Fact, tag=5):
