@@ -89,6 +89,11 @@ class Custody:
                 await self.read_letters()
             finally:
                 await coordinator.suspend("it was held only to apply controls", info.parked)
+                self.look()  # A search meanwhile would not have seen it as an orphan.
+
+    def reconsider_parked(self) -> None:
+        self._unfit.clear()
+        self.look()
 
     async def read_letters(self) -> None:
         coordinators = self._engine.coordinators

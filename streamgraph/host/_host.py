@@ -150,13 +150,14 @@ class Host:
                 coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
                 try:
                     await coordinator.flush()
-                    return self._handles.setdefault(id, run)
+                    self._handles[id] = run
+                    return run
                 except RunSuspended as refusal:
                     if trouble := engine.troubles.pop(id, None):
                         cause = refusal.__cause__
                         kind = StoreError if isinstance(cause, StoreError) else StreamgraphError
                         raise kind(f"run {id!r} was not started: {trouble}") from cause
-            await engine.storage.read(lambda store: check_same_start(store, id, started, blobs.__getitem__))
+            await engine.storage.read(lambda store: check_same_start(store, info, started, blobs.__getitem__))
             await self._custody.take(id, program.catalog)
         return self._handle(id, program.catalog)
 
@@ -207,6 +208,7 @@ class Host:
         engine.scheduler.set_limits(changes)
         self._limits = engine.scheduler.limits
         self._programs.clear()
+        self._custody.reconsider_parked()
         engine.stir()
 
     async def stop_all(self, owner: str, reason: str = "") -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamgraph.admission import admit
 from streamgraph.host._catalog import Annotations, Catalog
-from streamgraph.log import Store
+from streamgraph.log import RunInfo, Store
 from streamgraph.replay import started_with
 from streamgraph.values import Fetch, Ref, encode, fingerprint, plain, stow, validator
 from streamgraph.vocabulary.errors import BadValue, RunConflict, Violation
@@ -41,8 +41,9 @@ class Program:
         return Started(self._plan, self._grants, value, stow(encode(dict(context)), blobs), nonce, self._kinds)
 
 
-def check_same_start(store: Store, run: str, new: Started, fetch: Fetch) -> None:
+def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) -> None:
     """Refuse to reuse an id for another plan or input. Code may differ."""
+    run = info.id
     old = started_with(store, run)
     fix = f"Use another id, or resume {run!r} as it was started."
 
@@ -52,6 +53,8 @@ def check_same_start(store: Store, run: str, new: Started, fetch: Fetch) -> None
     places = _differences(plain(old.plan, store.blob), plain(new.plan, fetch)) if differ(old.plan, new.plan) else {}
     if differ(old.input, new.input):
         places["input"] = "another input"
+    if info.owner not in (None, store.info(run).owner):  # One customer must never be handed another's run.
+        places = {"owner": "another owner"}
     if places:
         messages = {path: f"run {run!r} exists, and was started with {what}" for path, what in places.items()}
         raise RunConflict([Violation("id_in_use", path, message, fix) for path, message in messages.items()])

@@ -28,6 +28,7 @@ RUN = "run"
 REPORTED = ("tokens", "usd", "tool_calls")
 UNITS = (*REPORTED, "compute_seconds")
 SLACK = 1e-9  # Ten times 0.1 must fit in 1.0.
+INSTANT = 1e-6  # Seconds. A date as a float is not much finer.
 WARN_AT = 0.8
 WAKE_AT_ONCE = 64  # Reconsidering every starved operator at each settlement would cost their number squared.
 
@@ -308,12 +309,12 @@ class Budgets:
         kernel = self.kernel
         running = [attempt for attempt in kernel.attempts.values() if account in attempt.node.accounts]
         used = account.spent["compute_seconds"] + sum(attempt.compute_seconds(kernel.now) for attempt in running)
-        left = account.limits["compute_seconds"] - used + 0.01  # Work that ends right on the limit has fitted.
+        left = account.limits["compute_seconds"] - used + 4 * INSTANT  # Work that ends right on the limit has fitted.
         kernel.timers.clear(account.compute_timer)
-        if running and left < 0.001:
+        if running and left < INSTANT:
             kernel.queue.append((self._stop_work, (account, "compute_seconds")))
         elif running:
-            at = kernel.now + (left / len(running) if kernel.active else max(left, 1.0))
+            at = kernel.now + max(left / len(running), INSTANT if kernel.active else 1.0)
             account.compute_timer = kernel.timers.set(at, partial(self._watch_compute, account))
 
     def _time_up(self, account: Account) -> None:

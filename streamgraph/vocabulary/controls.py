@@ -202,6 +202,8 @@ class Stop(Control):
     """Also interrupt external work; for users only."""
 
 
+FOR_USERS = (AnswerGate, ReplaceResult, ResolveOutcome, TellSupervisor)
+
 AnyControl = Annotated[
     AddOperator
     | Revise
