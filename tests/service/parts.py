@@ -5,9 +5,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
+from support import all_records, now
 
 import streamgraph as sg
-from support import all_records, now
 
 
 class Gauge:

@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
+from service.parts import Gauge, answer, failure_of, fan, items, waits
+from support import all_records, now, until
 
 import streamgraph as sg
-from service.parts import Gauge, answer, failure_of, fan, items, waits
 from streamgraph.testing import virtual_time
-from support import all_records, now, until
 
 
 def producer(count, sent=None):

@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
+from service.parts import Gauge, answer, failure_of, fan, items, waits
+from support import all_records, commits, crashed_copy, now, until
 
 import streamgraph as sg
-from service.parts import Gauge, answer, failure_of, fan, items, waits
 from streamgraph.testing import virtual_time
-from support import all_records, commits, crashed_copy, now, until
 
 COSTS = {"tokens": 100, "usd": 0.1, "tool_calls": 2, "compute_seconds": 1.0}
 USAGE = {"tokens": 100, "usd": 0.1, "tool_calls": 2}

@@ -5,12 +5,12 @@ import gc
 from dataclasses import dataclass
 
 import pytest
+from service.parts import Gauge, answer, failure_of, fan, items
+from support import all_records, until
 
 import streamgraph as sg
-from service.parts import Gauge, answer, failure_of, fan, items
 from streamgraph.kernel import Kernel
 from streamgraph.testing import virtual_time
-from support import all_records, until
 
 
 async def echo(value):

@@ -5,11 +5,11 @@ import threading
 from itertools import pairwise
 
 import pytest
+from service.parts import Gauge, fan, items, waits
+from support import all_records, commits, now, until
 
 import streamgraph as sg
-from service.parts import Gauge, fan, items, waits
 from streamgraph.testing import virtual_time
-from support import all_records, commits, now, until
 
 
 async def finish(*runs):

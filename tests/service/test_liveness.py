@@ -3,12 +3,12 @@
 import asyncio
 
 import pytest
+from service.parts import Gauge, failure_of, fan, items
+from support import all_records, check_replays, now
 
 import streamgraph as sg
-from service.parts import Gauge, failure_of, fan, items
 from streamgraph.contract import Kind, Shape
 from streamgraph.testing import virtual_time
-from support import all_records, check_replays, now
 
 
 def beating(beats):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from service.parts import Gauge, fan
+from support import check_replays
 
 import streamgraph as sg
-from service.parts import Gauge, fan
 from streamgraph.testing import virtual_time
-from support import check_replays
 
 caps = st.none() | st.integers(1, 4)
 limit_sets = st.fixed_dictionaries(
