@@ -52,10 +52,10 @@ if TYPE_CHECKING:
         StreamgraphError,
         Violation,
     )
-    from streamgraph.vocabulary.outcomes import Actor, Outcome, Patched, Receipt, Usage, Verdict, Verified
+    from streamgraph.vocabulary.outcomes import Actor, Delta, Outcome, Patched, Receipt, Usage, Verdict, Verified
     from streamgraph.vocabulary.plans import Budget, Plan, Retry
     from streamgraph.vocabulary.predicates import Predicate, field
-    from streamgraph.workspaces import Merge, merge_patches
+    from streamgraph.workspaces import Conflict, Merge, WorkspaceError, merge_patches
 
 # Cheapest first.
 _HOMES = (
@@ -85,8 +85,10 @@ __all__ = [
     "Budget",
     "CancelOperator",
     "ChangePriority",
+    "Conflict",
     "Context",
     "Control",
+    "Delta",
     "Fenced",
     "Finish",
     "Graph",
@@ -130,6 +132,7 @@ __all__ = [
     "Verdict",
     "Verified",
     "Violation",
+    "WorkspaceError",
     "agent",
     "field",
     "load_plan",

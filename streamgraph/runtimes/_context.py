@@ -137,6 +137,12 @@ class _Briefing:
     def workspace(self) -> Path | None:
         return self._session.workspace
 
+    @property
+    def workspace_access(self) -> str | None:
+        """`private`, `read` or `write`. Keeping to `read` is up to the agent."""
+        workspace = self._node.spec.workspace
+        return workspace.access if workspace else None
+
     @cached_property
     def context(self) -> dict[str, Any]:
         """The entries of the run's context that the plan grants it."""

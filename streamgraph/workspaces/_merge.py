@@ -59,7 +59,7 @@ class _Refused(Exception):
 @agent(effect="idempotent")
 def merge_patches(ctx: BlockingContext, *results: Patched[Any] | list[Patched[Any]]) -> Merge:
     """Apply the patches of work done in private copies to the workspace, in order, and report those that conflict."""
-    if ctx.workspace is None:
+    if ctx.workspace is None or ctx.workspace_access == "read":
         raise WorkspaceError(f"{ctx.operator!r} has nowhere to merge; give it workspace={{name: ..., access: write}}")
     folder = ctx.workspace.resolve()
     patched = [each for result in results for each in (result if isinstance(result, list) else [result])]
