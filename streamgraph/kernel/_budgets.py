@@ -157,10 +157,12 @@ class Budgets:
                 cost = self.estimate(node, agent, unit)
                 if cost:
                     amounts[unit] = cost
-                    account.reserved[unit] += cost
                 elif cost is None and unit in ("tokens", "usd"):
                     probe = True
                     self._probing.add(agent)
+        for account in node.accounts:
+            for unit, cost in amounts.items():
+                account.reserved[unit] += cost
         attempt.reservation = Reservation(node.accounts, amounts, probe)
         if "compute_seconds" in (own := node.accounts[-1]).limits and own.is_cap:
             self._watch_compute(own)
