@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
 from streamgraph.host import _letters
@@ -37,7 +38,8 @@ class Custody:
         self._engine = engine
         self._graphs = graphs
         self._handle = handle
-        self._awaited: dict[str, Catalog] = {}  # Runs to take over as soon as their coordinator is gone.
+        # Runs to take over as soon as their coordinator is gone, with the context variables of whoever asked.
+        self._awaited: dict[str, tuple[Catalog, Context]] = {}
         self._unfit: set[str] = set()  # Runs that this host has parked, and would only park again.
         self._locks: dict[str, list[Any]] = {}
         self._asked = False
@@ -63,11 +65,12 @@ class Custody:
         if run in engine.coordinators:
             return
         if not (claimed := await self._claim(run, catalog)):
-            self._awaited[run] = catalog
+            self._awaited.setdefault(run, (catalog, copy_context()))
             self.look()
             return
-        self._awaited.pop(run, None)
         coordinator, info = claimed
+        if awaited := self._awaited.pop(run, None):
+            coordinator.variables = awaited[1]
         if obstacle := catalog.obstacle_to(coordinator.kernel, engine.scheduler.limits, engine.workspaces):
             await self._park(info, obstacle)
             raise RunSuspended(f"run {run!r} is parked: {obstacle}")
@@ -130,7 +133,7 @@ class Custody:
 
         orphans, infos = await engine.storage.read(survey)
         free = {info.id: self._graphs[info.graph] for info in orphans if not (info.parked and self._gave_up(info.id))}
-        for (run, catalog), info in zip(awaited.items(), infos, strict=True):
+        for (run, (catalog, _)), info in zip(awaited.items(), infos, strict=True):
             if info is None or info.ended is not None:
                 self._awaited.pop(run, None)
             elif info.coordinator in (None, engine.storage.host):
@@ -181,7 +184,7 @@ class Custody:
     def _on_lost(self, coordinator: Coordinator) -> None:
         """A commit failed or was refused. The run goes on from its log, if it has one."""
         if coordinator.position:
-            self._awaited[coordinator.id] = coordinator.catalog
+            self._awaited[coordinator.id] = (coordinator.catalog, coordinator.variables)
             self._engine.loop.call_later(RETRY_SECONDS, self.look)
 
 

@@ -11,6 +11,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from contextvars import Context, copy_context
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,7 @@ class Engine:
         self.on_lost: Callable[[Coordinator], None] = lambda coordinator: None
         self._clock: Callable[[], float] = clock or getattr(self.loop, "wall_time", time.time)
         self._skew = self._clock() - self.loop.time()
+        self._variables = copy_context()
         self._stirred: dict[Coordinator, None] = {}
         self._due = False  # A cycle is wanted.
         self._busy = False  # One is scheduled or committing.
@@ -82,16 +84,16 @@ class Engine:
             self._busy = True
             self.loop.call_soon(self._cycle)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, coroutine: Coroutine[Any, Any, None], variables: Context | None = None) -> asyncio.Task[None]:
         """Run housekeeping that ends with the host."""
-        task = self.loop.create_task(coroutine)
+        task = self.loop.create_task(coroutine, context=(variables or self._variables).copy())
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
         return task
 
     def listen(self, run: str, *, every_commit: bool = True) -> asyncio.Future[None]:
         """A future for the next time that a run may have changed. Cancel it if it is not awaited."""
-        future = self.loop.create_future()
+        future = asyncio.get_running_loop().create_future()  # A handle can outlive its host's loop.
         self._news.setdefault((run, every_commit), set()).add(future)
         future.add_done_callback(partial(self._stop_listening, (run, every_commit)))
         return future

@@ -64,6 +64,12 @@ class Host:
         for name, grace in (("cancel_grace", cancel_grace), ("shutdown_grace", shutdown_grace)):
             if type(grace) not in (int, float) or not 0 <= grace < float("inf"):
                 raise BadLimit(f"{name} must be a finite number of seconds, zero or more, but is {grace!r}")
+        if str(db) in ("", ":memory:"):
+            raise StoreError(
+                f"a store is a file, which {db!r} is not; for one that is thrown away, use a temporary path"
+            )
+        if not isinstance(agents, Mapping | None):
+            raise BadValue(f"agents must map names to functions, but is {agents!r:.80}")
         self._db = db if "://" in str(db) else os.path.abspath(db)  # The working directory may change later.
         self._limits = Limits.parse({} if limits is None else limits)
         self._catalog = Catalog(agents or {}, kinds)
@@ -133,6 +139,8 @@ class Host:
         nonce = os.urandom(16).hex()
         chosen, id = id is not None, nonce[:12] if id is None else id
         _check_name("a run's id", id)
+        if author not in ("user", "model"):
+            raise BadValue(f"a plan's author is 'user' or 'model', not {author!r:.80}")
         _check_details(owner, labels, context, source)
         program = await self._program(plan, budget, tuple(context or ()), author)
         blobs: dict[bytes, bytes] = {}
@@ -141,12 +149,15 @@ class Host:
             id=id, graph=program.plan.name, owner=owner, labels=dict(labels or {}), created=engine.now(), source=source
         )
         async with self._custody.exclusively(id):
+            if earlier := engine.coordinators.get(id):  # Its first commit may still be on its way.
+                with contextlib.suppress(RunSuspended):
+                    await earlier.flush()
             if id not in engine.coordinators:
                 # Creating it is also how to find out that it exists, which spares every new run a read.
                 run: Run[Any] = Run(engine, self._custody, id, program.catalog, program.annotations)
                 coordinator = Coordinator(engine, run, info, program.catalog)
                 coordinator.blobs.update(blobs)
-                coordinator.tentative = chosen
+                coordinator.tentative = chosen and any(pool.rpm or pool.tpm for pool in self._limits.named.values())
                 coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
                 try:
                     await coordinator.flush()
@@ -163,7 +174,7 @@ class Host:
 
     async def resume(self, id: str, graph: Graph[Any] | None = None) -> Run[Any]:
         """Go on with a stored run, on its stored plan with today's code. Raises `RunSuspended` if some is missing."""
-        info = await self._engine.storage.read(lambda store: store.info(id))
+        info = await self._info(id)
         catalog = self._catalog_for(graph) if graph else self._graphs.get(info.graph, self._catalog)
         async with self._custody.exclusively(id):
             await self._custody.take(id, catalog)
@@ -186,7 +197,7 @@ class Host:
 
     async def get(self, id: str) -> Run[Any]:
         """A handle on a run, whoever coordinates it. Raises `RunNotFound`."""
-        info = await self._engine.storage.read(lambda store: store.info(id))
+        info = await self._info(id)
         return self._handles.get(id) or self._handle(id, self._graphs.get(info.graph, self._catalog))
 
     async def runs(
@@ -242,7 +253,7 @@ class Host:
 
     async def _prepare_fork(self, parent: str, options: ForkOptions) -> tuple[Fork, Catalog]:
         engine, graph = self._engine, options.get("graph")
-        info = await engine.storage.read(lambda store: store.info(parent))
+        info = await self._info(parent)
         catalog = self._catalog_for(graph) if graph else self._graphs.get(info.graph, self._catalog)
         grants = grants_for(catalog.agents, self._limits, self._workspaces)
         changes, now = changes_of(options, self._plan_of(graph) if graph else None), engine.now()
@@ -253,6 +264,10 @@ class Host:
             return fork
 
         return await engine.threads.call(engine.storage.read_apart, prepare), catalog
+
+    async def _info(self, id: str) -> RunInfo:
+        _check_name("a run's id", id)
+        return await self._engine.storage.read(lambda store: store.info(id))
 
     def _handle(self, id: str, catalog: Catalog) -> Run[Any]:
         run = self._handles.get(id)

@@ -79,6 +79,7 @@ class Run(Generic[T]):
 
         If a control starts a new generation, its outcomes follow those of the old one.
         """
+        _check_position(after)
         annotations, now = await self._current_annotations(), await self.snapshot()
         if operator not in annotations:
             raise StreamgraphError(f"run {self.id!r} has no operator {operator!r}")
@@ -137,7 +138,7 @@ class Run(Generic[T]):
         key = uuid.uuid4().hex if key is None else storable(key)
         body = _letters.written(control, key, _actor(actor))
         coordinator = engine.coordinators.get(self.id)
-        if coordinator and coordinator.executes and not coordinator.tentative:
+        if coordinator and coordinator.executes and coordinator.position:
             if key not in coordinator.kernel.receipts:
                 coordinator.apply(_letters.opened(body, coordinator.blobs))
             with contextlib.suppress(RunSuspended):  # Its key makes it safe to send again, through the inbox.
@@ -192,8 +193,7 @@ class Run(Generic[T]):
 
     async def _pages(self, after: int) -> AsyncIterator[list[Record]]:
         engine = self._engine
-        if type(after) is not int or after < 0:
-            raise BadValue(f"`after` must be a log position, 0 or more, but is {after!r:.80}")
+        _check_position(after)
         while True:
             coordinator, news = engine.coordinators.get(self.id), engine.listen(self.id)
             try:
@@ -244,6 +244,11 @@ class Run(Generic[T]):
 
     async def _current_annotations(self) -> Annotations:
         return Annotations(self._catalog, parse_plan(await self.plan()).operators)
+
+
+def _check_position(after: object) -> None:
+    if type(after) is not int or after < 0:
+        raise BadValue(f"`after` must be a log position, 0 or more, but is {after!r:.80}")
 
 
 def _actor(actor: Actor | str | None) -> Actor:
