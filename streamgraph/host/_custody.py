@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,7 @@ RETRY_SECONDS = 2.0
 
 class Custody:
     def __init__(
-        self, engine: Engine, graphs: Mapping[str, Catalog], handle: Callable[[str, Catalog], Run[Any]]
+        self, engine: Engine, graphs: Mapping[str, Catalog], handle: Callable[[RunInfo, Catalog], Run[Any]]
     ) -> None:
         self._engine = engine
         self._graphs = graphs
@@ -60,9 +60,30 @@ class Custody:
                 del self._locks[run]
 
     async def take(self, run: str, catalog: Catalog) -> None:
-        """Coordinate a stored run: now if nobody does, or else when they are gone. Call it `exclusively`."""
+        """Coordinate a stored run: now if nobody does, or else when they are gone."""
+        await self._to_the_end(self._take, run, catalog)
+
+    async def visit(self, run: str, catalog: Catalog) -> None:
+        """Hold a run that nobody coordinates just long enough to apply the controls in its inbox."""
+        await self._to_the_end(self._visit, run, catalog)
+
+    async def _to_the_end(self, step: Callable[[str, Catalog], Awaitable[None]], run: str, catalog: Catalog) -> None:
+        """A caller that is cancelled halfway must not leave a run claimed by a host that does nothing with it."""
+
+        async def alone() -> None:
+            async with self.exclusively(run):
+                await step(run, catalog)
+
+        task = self._engine.spawn(alone(), copy_context())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its caller may be gone.
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise RunSuspended(f"this host was left before it had taken run {run!r}")
+        task.result()
+
+    async def _take(self, run: str, catalog: Catalog) -> None:
         engine = self._engine
-        if run in engine.coordinators:
+        if run in engine.coordinators or not engine.granting:
             return
         if not (claimed := await self._claim(run, catalog)):
             self._awaited.setdefault(run, (catalog, copy_context()))
@@ -79,20 +100,17 @@ class Custody:
         await self.read_letters()
         await coordinator.flush()
 
-    async def visit(self, run: str, catalog: Catalog) -> None:
-        """Hold a run that nobody coordinates just long enough to apply the controls in its inbox."""
-        engine = self._engine
-        async with self.exclusively(run):
-            if run in engine.coordinators or not (claimed := await self._claim(run, catalog, visiting=True)):
-                return
-            coordinator, info = claimed
-            coordinator.executes = False
-            coordinator.begin(coordinator.kernel, info, facts.Resumed())
-            try:
-                await self.read_letters()
-            finally:
-                await coordinator.suspend("it was held only to apply controls", info.parked)
-                self.look()  # A search meanwhile would not have seen it as an orphan.
+    async def _visit(self, run: str, catalog: Catalog) -> None:
+        if run in self._engine.coordinators or not (claimed := await self._claim(run, catalog, visiting=True)):
+            return
+        coordinator, info = claimed
+        coordinator.executes = False
+        coordinator.begin(coordinator.kernel, info, facts.Resumed())
+        try:
+            await self.read_letters()
+        finally:
+            await coordinator.suspend("it was held only to apply controls", info.parked)
+            self.look()  # A search meanwhile would not have seen it as an orphan.
 
     def reconsider_parked(self) -> None:
         self._unfit.clear()
@@ -139,11 +157,10 @@ class Custody:
             elif info.coordinator in (None, engine.storage.host):
                 free[run] = catalog
         for run, catalog in free.items():
-            async with self.exclusively(run):
-                try:
-                    await self.take(run, catalog)
-                except (RunSuspended, RunNotFound) as error:
-                    logger.warning("%s", error)
+            try:
+                await self.take(run, catalog)
+            except (RunSuspended, RunNotFound) as error:
+                logger.warning("%s", error)
 
     def _gave_up(self, run: str) -> bool:
         return run in self._unfit or run in self._engine.troubles
@@ -159,7 +176,7 @@ class Custody:
 
         if not (info := await engine.storage.write(claim)):
             return None
-        coordinator = Coordinator(engine, self._handle(run, catalog), info, catalog)
+        coordinator = Coordinator(engine, self._handle(info, catalog), info, catalog)
         try:
             coordinator.kernel = await engine.threads.call(
                 engine.storage.read_apart, lambda store: rebuild(store, run, catalog.kinds, coordinator.verdicts)

@@ -6,7 +6,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack, get_args
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -31,10 +31,12 @@ from streamgraph.scheduler import Limits
 from streamgraph.values import storable
 from streamgraph.vocabulary.controls import Stop
 from streamgraph.vocabulary.errors import BadLimit, BadValue, PlanRejected, RunSuspended, StoreError, StreamgraphError
+from streamgraph.vocabulary.outcomes import RunStatus
 from streamgraph.vocabulary.plans import Budget, Plan
 
 Source = Graph[Any] | Plan | Mapping[str, Any]
 
+STATUSES = ("running", "closing", *get_args(RunStatus), "imported")
 MAX_NAME = 500
 MAX_PROGRAMS = 32
 LARGE_PLAN = 2000  # Operators, from which admission leaves the event loop.
@@ -73,7 +75,10 @@ class Host:
         self._db = db if "://" in str(db) else os.path.abspath(db)  # The working directory may change later.
         self._limits = Limits.parse({} if limits is None else limits)
         self._catalog = Catalog(agents or {}, kinds)
-        self._graphs = {self._plan_of(graph).name: self._catalog_for(graph) for graph in graphs}
+        self._graphs: dict[str, Catalog] = {}
+        for graph in graphs:  # Old and new versions may share a name. Their agents are pooled, and the later wins.
+            known = self._graphs.get(name := self._plan_of(graph).name, self._catalog)
+            self._graphs[name] = known.with_graph(graph) if isinstance(graph, Graph) else known
         self._workspaces = {name: Path(path).resolve() for name, path in (workspaces or {}).items()}
         self._settings = {"deps": deps, "workspaces": self._workspaces, "cancel_grace": cancel_grace, "clock": clock}
         if tool_records not in ("full", "names", "none"):
@@ -81,7 +86,7 @@ class Host:
         self._settings["tool_records"] = tool_records
         self._shutdown_grace = shutdown_grace
         self._programs: OrderedDict[tuple[object, ...], tuple[object, Program]] = OrderedDict()
-        self._handles: WeakValueDictionary[str, Run[Any]] = WeakValueDictionary()
+        self._handles: WeakValueDictionary[tuple[str, float], Run[Any]] = WeakValueDictionary()
         self._entered: Engine | None = None
 
     async def __aenter__(self) -> Self:
@@ -161,7 +166,7 @@ class Host:
                 coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
                 try:
                     await coordinator.flush()
-                    self._handles[id] = run
+                    self._handles[id, info.created] = run
                     return run
                 except RunSuspended as refusal:
                     if trouble := engine.troubles.pop(id, None):
@@ -169,26 +174,24 @@ class Host:
                         kind = StoreError if isinstance(cause, StoreError) else StreamgraphError
                         raise kind(f"run {id!r} was not started: {trouble}") from cause
             await engine.storage.read(lambda store: check_same_start(store, info, started, blobs.__getitem__))
-            await self._custody.take(id, program.catalog)
-        return self._handle(id, program.catalog)
+        await self._custody.take(id, program.catalog)
+        return self._handle(await self._info(id), program.catalog)
 
     async def resume(self, id: str, graph: Graph[Any] | None = None) -> Run[Any]:
         """Go on with a stored run, on its stored plan with today's code. Raises `RunSuspended` if some is missing."""
         info = await self._info(id)
         catalog = self._catalog_for(graph) if graph else self._graphs.get(info.graph, self._catalog)
-        async with self._custody.exclusively(id):
-            await self._custody.take(id, catalog)
-        return self._handle(id, catalog)
+        await self._custody.take(id, catalog)
+        return self._handle(info, catalog)
 
     async def fork(self, parent: str, *, id: str | None = None, **changes: Unpack[ForkOptions]) -> Run[Any]:
         """Start a new run from a point in another's history, reusing every result that the changes leave alone."""
         id = os.urandom(6).hex() if id is None else id
         _check_name("a run's id", id)
         fork, catalog = await self._prepare_fork(parent, changes)
-        async with self._custody.exclusively(id):
-            await self._engine.storage.write(lambda store: fork.store(store, id))
-            await self._custody.take(id, catalog)
-        return self._handle(id, catalog)
+        await self._engine.storage.write(lambda store: fork.store(store, id))
+        await self._custody.take(id, catalog)
+        return self._handle(await self._info(id), catalog)
 
     async def preview_fork(self, parent: str, **changes: Unpack[ForkOptions]) -> list[Prospect]:
         """What `fork` would run, with nothing stored."""
@@ -198,7 +201,7 @@ class Host:
     async def get(self, id: str) -> Run[Any]:
         """A handle on a run, whoever coordinates it. Raises `RunNotFound`."""
         info = await self._info(id)
-        return self._handles.get(id) or self._handle(id, self._graphs.get(info.graph, self._catalog))
+        return self._handles.get((id, info.created)) or self._handle(info, self._graphs.get(info.graph, self._catalog))
 
     async def runs(
         self,
@@ -210,6 +213,9 @@ class Host:
         limit: int | None = None,
     ) -> list[RunInfo]:
         """The store's runs that match every filter that is not None, newest first."""
+        _check_details(owner, labels, None, None)
+        if status not in (None, *STATUSES):
+            raise BadValue(f"a run's status is one of {', '.join(STATUSES)}, not {status!r:.80}")
         filters: dict[str, Any] = {"status": status, "owner": owner, "labels": labels, "archived": archived}
         return await self._engine.storage.read(lambda store: store.runs(**filters, limit=limit))
 
@@ -242,8 +248,8 @@ class Host:
         ids = [ids] if isinstance(ids, str) else list(ids)
         await self._engine.storage.write(lambda store: store.delete(ids))
         self._engine.storage.forget()
-        for id in ids:
-            self._handles.pop(id, None)
+        for key in [key for key in self._handles if key[0] in ids]:
+            self._handles.pop(key, None)
 
     @property
     def _engine(self) -> Engine:
@@ -269,10 +275,10 @@ class Host:
         _check_name("a run's id", id)
         return await self._engine.storage.read(lambda store: store.info(id))
 
-    def _handle(self, id: str, catalog: Catalog) -> Run[Any]:
-        run = self._handles.get(id)
+    def _handle(self, info: RunInfo, catalog: Catalog) -> Run[Any]:
+        run = self._handles.get(key := (info.id, info.created))  # An id can be used again once its run is deleted.
         if run is None or run._catalog is not catalog:
-            self._handles[id] = run = Run(self._engine, self._custody, id, catalog)
+            self._handles[key] = run = Run(self._engine, self._custody, info.id, catalog)
         return run
 
     def _catalog_for(self, source: Source) -> Catalog:

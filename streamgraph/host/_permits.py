@@ -75,12 +75,14 @@ class Permits:
                 scheduler.drop(self.seats.pop(node).lane)
                 seat = None
             if seat is None:
-                if not flow.wanted:
+                if not flow.wanted and flow.cool_until <= now:
                     continue
                 if obstacle := coordinator.catalog.obstacle(node, scheduler.limits, engine.workspaces):
                     coordinator.park(obstacle)
                     return
                 self.seats[node] = seat = Seat(coordinator, node)
+                if flow.cool_until > now:  # Its last host may have died before the store's other hosts heard of it.
+                    scheduler.cool(seat.lane, flow.cool_until)
             if seat.priority != flow.priority:
                 seat.priority = flow.priority
                 scheduler.set_priority(seat.lane, flow.priority)

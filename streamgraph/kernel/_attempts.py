@@ -212,6 +212,7 @@ def _went_wrong(attempt: Attempt, fact: facts.Failed) -> None:
     if fact.retry_after is not None and work.cooldowns < MAX_COOLDOWNS:
         work.cooldowns += 1
         delay = fact.retry_after
+        node.flow.cool_until = max(node.flow.cool_until, kernel.now + delay)
     elif attempt.reconciling and not fact.not_performed:
         ended = record(attempt, "AttemptFailed", error=error, usage=attempt.usage, data=notes or None)
         _questions.doubt(node, work, error, ended.position)
@@ -232,6 +233,8 @@ def _went_wrong(attempt: Attempt, fact: facts.Failed) -> None:
         notes["retry_at"] = kernel.now + delay
         record(attempt, "AttemptFailed", error=error, usage=attempt.usage, data=notes, actor=POLICY)
         work.move("back_off")
+        node.flow.backing_off += 1
+        node.flow.touch()
         work.timer = kernel.timers.set(kernel.now + delay, partial(_work.requeue, node, work), moving=True)
     elif supervision and not supervision.retired and not kernel.conclusion:
         ended = record(attempt, "AttemptFailed", error=error, usage=attempt.usage, data=notes or None)

@@ -78,6 +78,7 @@ class Budgets:
         )  # The dearest attempt so far, by agent.
         self._known: set[str] = set()  # An attempt that broke off shows only part of the cost.
         self._probing: set[str] = set()
+        self.in_line: dict[Node, None] = {}  # What returns is kept for the first, or small requests would starve it.
         self._starved: dict[Node, None] = {}
 
     def accounts_of(self, admitted: Admitted) -> tuple[Account, ...]:
@@ -101,7 +102,11 @@ class Budgets:
     def starve(self, node: Node) -> bool:
         """Deal with an operator that can afford nothing, and say whether its work still waits."""
         _, account, unit = self._tightest(node)
-        if account is self.run or self._may_return(account, unit):
+        if self._may_return(node, account, unit):
+            self.in_line[node] = None
+            return True
+        self.in_line.pop(node, None)
+        if account is self.run:
             return True
         error = self.exhaust(account, unit)
         if not account.holds:
@@ -120,7 +125,7 @@ class Budgets:
     def shortfall(self, node: Node) -> Failure | None:
         """With nothing left running: the end that an operator's wait for budget comes to, unless a user is awaited."""
         _, account, unit = self._tightest(node)
-        if self._may_return(account, unit):
+        if self._may_return(node, account, unit):
             return None
         error = self.exhaust(account, unit)
         return None if account.holds else error
@@ -130,14 +135,22 @@ class Budgets:
         freed = False
         for node in [node for node, hold in self.kernel.held.items() if hold == "budget"]:
             fits, account, unit = self._tightest(node)
-            if fits:
+            if stale := bool(fits) or (node in self.in_line and not self._may_return(node, account, unit)):
                 node.flow.touch()
-            freed |= bool(fits) or (self._may_return(account, unit) and node.flow.relieve())
+            freed |= stale or (self._may_return(node, account, unit) and node.flow.relieve())
         return freed
 
-    @staticmethod
-    def _may_return(account: Account, unit: str) -> bool:
-        return unit == "unknown_cost" or (account.running > 0 and account.reserved[unit] > SLACK)
+    def _may_return(self, node: Node, account: Account, unit: str) -> bool:
+        reserved = account.running > 0 and account.reserved[unit] > SLACK
+        return reserved or unit == "unknown_cost" or self._kept(node, account, unit) > 0
+
+    def _kept(self, node: Node, account: Account, unit: str) -> float:
+        """What an account keeps from this operator for the one that has waited longest."""
+        first = next(iter(self.in_line), node)
+        if first is node or not first.flow.queued or account not in first.accounts or unit not in account.limits:
+            return 0.0
+        cost = self.estimate(first, first.spec.agents[first.flow.head().agent], unit) or 0.0
+        return cost if cost <= account.limits[unit] - account.spent[unit] + SLACK else 0.0
 
     def exhaust(self, account: Account, unit: str) -> Failure:
         spent = {"activations": self.activations, "seconds": account.terms.get(unit)}.get(unit, account.spent[unit])
@@ -149,6 +162,7 @@ class Budgets:
         node = attempt.node
         agent = node.spec.agents[attempt.work.agent]
         amounts, probe = {}, False
+        self.in_line.pop(node, None)
         for account in node.accounts:
             account.running += 1
             if account.opened is None:
@@ -247,7 +261,7 @@ class Budgets:
                 return 0, account, "seconds"
             for unit, limit in account.limits.items():
                 unspent = limit - account.spent[unit]
-                free = unspent - account.reserved[unit]
+                free = unspent - account.reserved[unit] - (self._kept(node, account, unit) if self.in_line else 0.0)
                 cost = self.estimate(node, agent, unit)
                 if cost:
                     fits = max(0, int((free + SLACK) / cost))

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Flow:
     wanted = 0
     queued = 0
+    backing_off = 0
+    cool_until = 0.0  # When the last `RetryAfter` runs out.
     granted = 0  # How many permits of the last grant were used.
     paused_by: Actor | None = None
     pause_version = 0
@@ -96,7 +98,7 @@ class Flow:
 
     def reconsider(self) -> None:
         node, kernel = self.node, self.node.kernel
-        if self.pressing or self.queued >= node.spec.buffer:
+        if self.pressing or self.queued + self.backing_off >= node.spec.buffer:
             self._regulate()
         if self.stalled and not self.pressure:
             self.returning.update(self.stalled)
@@ -107,6 +109,8 @@ class Flow:
             self.relieved = False
         elif not (hold := self._hold()) and not (wanted := kernel.budgets.affordable(node)):
             hold = "budget" if kernel.budgets.starve(node) else None
+        if hold != "budget" and not wanted:
+            kernel.budgets.in_line.pop(node, None)
         if hold is None:
             kernel.held.pop(node, None)
         else:
@@ -138,7 +142,7 @@ class Flow:
             self.pressing = () if self.relieved else self._producers()
             if self.pressing:
                 self._signal(+1)
-        elif self.relieved or self.queued <= node.spec.buffer // 2:
+        elif self.relieved or self.queued + self.backing_off <= node.spec.buffer // 2:
             self._signal(-1)
             self.pressing = ()
 

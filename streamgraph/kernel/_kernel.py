@@ -152,7 +152,7 @@ class Kernel:
         _attempts.lose_all(self, "crash")
         if self.supervision:
             self.supervision.deliver_again()
-        self.demands.update(self.wanting)
+        self.demands.update({node: None for node in self.nodes.values() if node.flow.wanted or node.flow.backing_off})
 
     def _on_turn_ended(self, fact: facts.TurnEnded) -> None:
         if self.supervision:

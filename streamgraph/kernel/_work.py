@@ -148,6 +148,9 @@ def let_go(node: Node, work: Work) -> None:
     if work.timer:
         kernel.timers.clear(work.timer)
         work.timer = 0
+        if work.state == "backoff":
+            node.flow.backing_off -= 1
+            node.flow.touch()
     if work.question:
         _questions.withdraw(kernel, work.question)
         work.question = None

@@ -165,6 +165,10 @@ class SetBudget(Control):
     group: Name | None = None
     """With neither this nor `operator`, the run's budget."""
 
+    def as_data(self) -> dict[str, Any]:
+        """Here a field that is given its default value still changes something."""
+        return super().as_data() | {"budget": self.budget.model_dump(exclude_unset=True, exclude_none=True)}
+
 
 class AnswerGate(Control):
     """Answer an open gate or permission request; for users only."""
