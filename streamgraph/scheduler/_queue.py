@@ -2,7 +2,8 @@
 
 A queue is a tree of lines: owners, then each owner's runs, then each run's lanes. Among owners and runs, the one that
 holds the fewest permits goes first; among lanes, the highest priority. Equals take turns. Every line ages: once its
-longest waiter has been overtaken often enough, that waiter is first until it is served.
+longest waiter has been overtaken often enough, that waiter is first until it is served. A rate is used up by
+starting and not by holding, so while a queue waits for a rate, its parties simply take turns.
 
 Since all its lanes need the same pools, a queue whose first lane is blocked is passed over whole, at a cost that does
 not depend on its length, and a wide request at its head sees the pool drain for it.
@@ -77,22 +78,23 @@ class Line:
 class Branch(Line):
     """One party's line within one queue."""
 
-    __slots__ = ("key", "lanes", "parent", "party", "pools")
+    __slots__ = ("key", "lanes", "parent", "party", "queue")
 
-    def __init__(self, party: Party, parent: Line, pools: tuple[Pool, ...]) -> None:
+    def __init__(self, party: Party, parent: Line, queue: Queue) -> None:
         super().__init__(PATIENCE if party.kind == "per_run" else PARTY_PATIENCE)
         self.party = party
         self.parent = parent
-        self.pools = pools
+        self.queue = queue
         self.lanes: Lanes = {}
         self.key: int | None = None
 
     def seat(self) -> None:
         """Stand in the parent's line only while there is something that may start."""
-        party = self.party
+        party, queue = self.party, self.queue
         if self.members and party.running < party.cap:
             # Work that needs no pool does not count against a party's share of one.
-            self.parent.place(self, party.using.get(self.pools, 0) if self.pools else party.running)
+            held = party.using.get(queue.pools, 0) if queue.pools else party.running
+            self.parent.place(self, 0 if queue.paced else held)
         else:
             self.parent.discard(self)
         if isinstance(self.parent, Branch):
@@ -108,6 +110,7 @@ class Queue(Line):
         self.returning = returning
         self.lanes: Lanes = {}
         self.demand = 0
+        self.paced = False  # whether it last waited for time to pass rather than for a permit
         self.passed = 0  # starts of other queues that took what it waits for
         self.missed: dict[Pool, None] = {}  # the pools that have stopped it since it was last served
         self.behind: Pool | None = None  # the pool that it last left to a queue with a better claim
@@ -121,7 +124,7 @@ class Queue(Line):
         parent: Line = self
         for party in lane.parties:
             if self not in party.branches:
-                party.branches[self] = Branch(party, parent, self.pools)
+                party.branches[self] = Branch(party, parent, self)
             parent = branch = party.branches[self]
             branch.lanes[lane] = None
 

@@ -245,6 +245,7 @@ class Scheduler:
     def _is_blocked(self, queue: Queue, lane: Lane[Any], kept: set[Pool], now: float) -> bool:
         if obstacle := lane.obstacle(now):
             reason, pool, until = obstacle
+            queue.paced = reason != "permit"
             self._wake = min(self._wake, until)
             kept.add(pool)
             if reason == "cooldown" and now < pool.cooldown.until:

@@ -260,3 +260,24 @@ async def test_a_wait_is_recorded_again_when_its_reason_changes(db):
             await asyncio.sleep(10)
             await run.control(control)
         assert [each["reason"] for each in await waits(run)] == ["permit", "paused", "permit"]
+
+
+@pytest.mark.parametrize("pool", [{"rpm": 60}, {"tpm": 6000}])
+@virtual_time
+async def test_owners_share_a_rate_evenly_however_long_their_calls_take(db, pool):
+    quick, slow = Gauge(), Gauge()
+    async with sg.Host(db, limits={"model": pool}) as host:
+        for owner, agent in {"a": quick.agent(0.1, tokens=100), "b": slow.agent(30, tokens=100)}.items():
+            await host.start(fan(agent, needs={"model": 1}, reserve={"tokens": 100}), items(200), owner=owner)
+        await asyncio.sleep(120)
+    assert abs(len(quick.starts) - len(slow.starts)) <= 2
+
+
+@virtual_time
+async def test_long_calls_do_not_crowd_quick_ones_out_of_a_pool_that_also_has_a_rate(db):
+    quick, slow = Gauge(), Gauge()
+    async with sg.Host(db, limits={"model": {"concurrency": 4, "rpm": 600}}) as host:
+        for owner, agent in {"a": slow.agent(30), "b": quick.agent(1)}.items():
+            await host.start(fan(agent, needs={"model": 1}), items(400), owner=owner)
+        await asyncio.sleep(120)
+    assert slow.peak["all"] == 2 and len(quick.starts) > 200
