@@ -54,7 +54,10 @@ Customer = Annotated[str, Depends(authenticate)]
 
 
 async def own_run(customer: Customer, name: str) -> sg.Run[Any]:
-    return await host.get(f"{customer}/{name}")  # With the customer in every id, nobody can name another's run.
+    try:
+        return await host.get(f"{customer}/{name}")  # With the customer in every id, nobody can name another's run.
+    except sg.RunNotFound:  # Its message suggests similar ids, whoever owns them.
+        raise HTTPException(404) from None
 
 
 OwnRun = Annotated[sg.Run[Any], Depends(own_run)]
@@ -98,9 +101,7 @@ async def answer(
         raise HTTPException(409, receipt.reason)
 
 
-@app.exception_handler(sg.RunNotFound)
 @app.exception_handler(sg.RunConflict)
 @app.exception_handler(sg.BadValue)
 async def refuse(request: Request, error: Exception) -> JSONResponse:
-    status = 404 if isinstance(error, sg.RunNotFound) else 409 if isinstance(error, sg.RunConflict) else 422
-    return JSONResponse({"detail": str(error)}, status)
+    return JSONResponse({"detail": str(error)}, 409 if isinstance(error, sg.RunConflict) else 422)

@@ -190,3 +190,18 @@ async def test_a_new_generation_is_neither_stuck_nor_unbounded(db):
         await asyncio.sleep(1)
         assert len(sent) < 25
         assert await run.result() == items(40)
+
+
+@virtual_time
+async def test_work_that_waits_to_be_retried_fills_the_buffer(db):
+    async def throttled(item):
+        if now() < 50:
+            raise sg.RetryAfter(60)
+        return item
+
+    sent = []
+    async with sg.Host(db) as host:
+        run = await host.start(stream(producer(300, sent), throttled, buffer=8, concurrency=2))
+        await asyncio.sleep(30)
+        assert len(sent) <= 2 * 8
+        assert await run.result() == items(300)

@@ -308,3 +308,30 @@ async def test_nonsense_usage_fails_its_attempt_and_reaches_no_account(db):
         assert (await run.snapshot()).usage == sg.Usage(tokens=100)
         errors = [each.error.message for each in await all_records(run, "ItemFailed")]
         assert len(errors) == len(reports) - 1 and all("usage" in error for error in errors), errors
+
+
+@virtual_time
+async def test_a_raise_that_is_too_small_holds_again_and_a_hold_can_be_called_off(db):
+    async with sg.Host(db) as host:
+        budget = {"tokens": 200, "on_exhausted": "hold"}
+        run = await host.start(fan(Gauge().agent(tokens=100)), items(10), budget=budget)
+        await until(run, "BudgetExhausted")
+        assert not (await run.control(sg.SetBudget(budget={"tokens": 5000}), actor="supervisor")).applied
+        assert (await run.control(sg.SetBudget(budget={"tokens": 250}))).applied
+        assert [each.limit for each in (await run.snapshot()).held_budgets] == [250]
+        assert (await run.control(sg.SetBudget(budget={"on_exhausted": "end"}))).applied
+        assert (await asyncio.wait_for(failure_of(run), 60)).status == "budget_exhausted"
+
+
+@virtual_time
+async def test_a_large_reservation_is_not_starved_by_small_ones(db):
+    async def small(ctx: sg.Context, item):
+        await asyncio.sleep(1 + item % 7 / 7)
+        await ctx.usage(tokens=1)
+
+    large, g = Gauge(), fan(small, reserve={"tokens": 100})
+    later = g.task("later", Gauge().agent(1.1), g.input, reserve={"tokens": 0})
+    g.task("large", large.agent(tokens=1), later, reserve={"tokens": 500}, priority=9)
+    async with sg.Host(db) as host:
+        await (await host.start(g, items(200), budget={"tokens": 1000})).result()
+    assert large.starts[0] < 10

@@ -245,3 +245,28 @@ async def test_ended_runs_leave_the_hosts_memory(db):
         for run in runs:
             await all_records(run)
         assert kernels() == before
+
+
+async def test_a_handle_on_a_deleted_run_is_not_given_out_for_its_successor(db):
+    async with sg.Host(db) as host, sg.Host(db) as other:
+        old = await host.start(gated(), "old", id="r")
+        await approved(old)
+        await other.delete(["r"])
+        await approved(await other.start(gated(), "new", id="r"))
+        assert await (await host.get("r")).result() == "new"
+
+
+@pytest.mark.parametrize("turns", range(3))
+@virtual_time
+async def test_a_request_that_is_cancelled_as_it_resumes_a_run_does_not_strand_it(db, turns):
+    async with sg.Host(db) as host:
+        await host.start(gated(), "x", id="r")
+    async with sg.Host(db) as host:
+        request = asyncio.create_task(host.resume("r", gated()))
+        await asyncio.sleep(0)
+        for _ in range(turns):
+            await host.runs()
+        request.cancel()
+        await asyncio.sleep(1)
+        run = await host.get("r")
+        assert (await run.snapshot()).suspended or await asyncio.wait_for(until(run, "RunResumed"), 1)

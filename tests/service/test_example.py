@@ -71,7 +71,8 @@ def test_bad_requests_are_refused_and_customers_are_kept_apart(client):
     assert [client.put("/runs/a", json={"topic": topic}).status_code for topic in "xxy"] == [204, 204, 409]
     assert client.put("/runs/%07", json={"topic": "x"}).status_code == 422
     for path in "/runs/a", "/runs/a/records":
-        assert client.get(path, headers={"X-Customer": "rival"}).status_code == 404
+        response = client.get(path, headers={"X-Customer": "acne"})
+        assert response.status_code == 404 and "acme" not in response.text
     assert [answer(client, "a", decision).status_code for decision in ("maybe", "reject", "approve")] == [422, 204, 409]
     assert read(client, "a")[-1]["status"] == "completed"
     assert client.get("/runs/a").json()["output"] is None

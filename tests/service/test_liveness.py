@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from service.parts import Gauge, failure_of, fan, items
-from support import all_records, check_replays, now
+from support import all_records, check_replays, now, until
 
 import streamgraph as sg
 from streamgraph.contract import Kind, Shape
@@ -120,6 +120,7 @@ async def test_leaving_gives_work_its_grace_and_the_rest_goes_on_at_no_cost_to_r
     g = fan(work, concurrency=2)
     async with sg.Host(db) as host:
         run = await host.start(g, [5, 50, 1], id="r")
+        await until(run, "OperatorStarted")
     assert (now(), calls) == (pytest.approx(10), [5, 50])
     assert (await run.snapshot()).suspended
     async with sg.Host(db) as host:
