@@ -1,24 +1,42 @@
-"""A supervisor's turns, one at a time. The kernel keeps the deadline, so nothing here can hang a run."""
+"""A supervisor's turns, one at a time.
+
+The kernel keeps the deadline and says whose controls count, so nothing here waits for a supervisor to stop. What is
+left to the host is to call it, to key its controls, and to keep one that loops from taking the log or the event loop.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import inspect
 import traceback
-from typing import TYPE_CHECKING
+from collections import Counter
+from hashlib import sha256
+from itertools import count, takewhile
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from streamgraph.host import _letters
 from streamgraph.kernel import Wake
-from streamgraph.supervisor import Turn
+from streamgraph.supervisor import Reader, Turn
 from streamgraph.values import storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.outcomes import Failure
+from streamgraph.vocabulary.errors import BadValue, Fenced
+from streamgraph.vocabulary.outcomes import SUPERVISOR, Failure, Receipt, Usage
 
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
+
+MAX_CALLS = {"controls": 100, "usage reports": 1000}  # In one delivery of a wake.
+BRAKE_SECONDS = 0.1  # Before each answer to a turn that is over, in case it asks in a tight loop.
+LAST_WORDS_SECONDS = 1.0  # For a turn whose run has ended, perhaps by its own control.
+_COMMENTARY = ("reason", "evidence", "expected_revision")  # A second delivery may word the same control otherwise.
 
 
 class Turns:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._reader = Reader(coordinator.run)
         self._task: asyncio.Task[None] | None = None
 
     def wake(self, wake: Wake) -> None:
@@ -27,18 +45,115 @@ class Turns:
         settings = coordinator.kernel.topology.plan.supervisor
         # Without its agent, the wake waits for a person or for its deadline.
         if settings and settings.agent in coordinator.catalog.agents:
-            self._task = coordinator.engine.spawn(self._take(wake, settings.agent))
+            taking = self._take(_Seat(coordinator, wake), settings.agent)
+            self._task = task = coordinator.variables.run(coordinator.engine.spawn, taking)
+            coordinator.engine.spawn(self._bound(task, wake))
 
     def cancel(self) -> None:
         if self._task:
             self._task.cancel()
 
-    async def _take(self, wake: Wake, agent: str) -> None:
-        coordinator, error = self._coordinator, None
-        turn = Turn(coordinator.run, wake, lambda usage: coordinator.apply(facts.Used(wake.position, usage)))
+    async def _bound(self, task: asyncio.Task[None], wake: Wake) -> None:
+        """Cancel a turn once nobody will listen to it."""
+        coordinator = self._coordinator
+        while not (task.done() or coordinator.gone) and (left := wake.deadline - coordinator.now()) > 0:
+            departure = coordinator.engine.listen(coordinator.id, every_commit=False)
+            done, _ = await asyncio.wait([task, departure], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            departure.cancel()
+            if not done:
+                break
+        if coordinator.kernel.ended:
+            await asyncio.wait([task], timeout=LAST_WORDS_SECONDS)
+        task.cancel()
+
+    async def _take(self, seat: _Seat, agent: str) -> None:
+        reader, supervisor = self._reader, self._coordinator.catalog.agents[agent].function
         try:
-            async with asyncio.timeout(wake.deadline - coordinator.now()):
-                await coordinator.catalog.agents[agent].function(turn)
-        except Exception as raised:
-            error = Failure("exception", storable("".join(traceback.format_exception_only(raised)).strip())[:2000])
-        coordinator.apply(facts.TurnEnded(wake.position, turn.read, error))
+            # Past the wake, or the lull that follows the last result in the same commit would cost another turn.
+            committed = self._coordinator.position
+            await reader.read_until(lambda: reader.position >= committed)
+            turn = Turn(reader, seat)
+            if not inspect.isawaitable(answer := supervisor(turn)):
+                raise TypeError(f"supervisor {agent!r} must be an `async def`")
+            await answer
+        except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            if not _cancelling():
+                text = storable("".join(traceback.format_exception_only(raised)).strip())[:2000]
+                seat.end(error=Failure("exception", text))
+        else:
+            if not _cancelling():  # To swallow the cancellation and return is no answer.
+                seat.end(turn.read)
+
+
+def _cancelling() -> bool:
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
+class _Seat:
+    def __init__(self, coordinator: Coordinator, wake: Wake) -> None:
+        self.wake = wake
+        self.run_id, self.deps = coordinator.id, coordinator.engine.deps
+        self._coordinator, self._kernel = coordinator, coordinator.kernel
+        self._calls: Counter[str] = Counter()
+        self._sent: Counter[str] = Counter()
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        topology = self._kernel.topology
+        own = topology.plan.supervisor and topology.plan.supervisor.agent
+        return tuple(name for name in topology.grants.agents if name != own)
+
+    def end(self, read: int = 0, error: Failure | None = None) -> None:
+        if self._live:
+            self._coordinator.apply(facts.TurnEnded(self.wake.position, read, error))
+
+    async def control(self, control: Any, key: str | None) -> Receipt:
+        coordinator, kernel = self._coordinator, self._kernel
+        if key is not None and not (isinstance(key, str) and key):
+            raise BadValue(f"a control's key must be text, but is {key!r:.80}")
+        if self._may_send("controls") and self._live:
+            fact = _letters.opened(_letters.written(control, "", SUPERVISOR), coordinator.blobs)
+            # Apart from users' keys, so that a supervisor cannot use one up before they do.
+            fact.key = f"supervisor:{storable(key)}" if key else self._key_for(fact)
+            fact.wake = self.wake.position
+            if fact.key not in kernel.receipts:
+                coordinator.apply(fact)
+            await coordinator.flush()
+            if receipt := kernel.receipts.get(fact.key):
+                return receipt
+        await asyncio.sleep(BRAKE_SECONDS)
+        if kernel.ended:
+            return Receipt(False, f"the run ended as {kernel.status} at position {kernel.position}, before this came")
+        return Receipt(False, f"turn {self.wake.turn} is over, so it controls nothing; act at the next wake")
+
+    async def charge(self, usage: Usage) -> None:
+        """Money that was spent counts even if the turn is over."""
+        if not self._may_send("usage reports"):
+            await asyncio.sleep(BRAKE_SECONDS)
+            raise Fenced(f"turn {self.wake.turn} has reported its usage too often; add it up and report the sum")
+        self._coordinator.apply(facts.Used(self.wake.position, usage))
+
+    @property
+    def _live(self) -> bool:
+        coordinator, supervision = self._coordinator, self._kernel.supervision
+        listening = supervision is not None and supervision.listens_to(self.wake.position)
+        return listening and coordinator.executes and not coordinator.gone
+
+    def _may_send(self, what: str) -> bool:
+        self._calls[what] += 1
+        if self._calls[what] > MAX_CALLS[what]:
+            self.end(error=Failure("runaway", f"it sent more than {MAX_CALLS[what]} {what} in one turn"))
+        return self._calls[what] <= MAX_CALLS[what]
+
+    def _key_for(self, fact: facts.Controlled) -> str:
+        """The nth sending of these controls in a turn gets the receipt of the nth in an earlier delivery.
+
+        A refusal is never given again. If a later sending was applied, that answers; otherwise this is decided afresh.
+        """
+        gist = [{name: it for name, it in control.items() if name not in _COMMENTARY} for control in fact.controls]
+        stem = f"turn:{self.wake.turn}:{sha256(msgspec.msgpack.encode(gist, order='sorted')).hexdigest()[:24]}"
+        receipts, first = self._kernel.receipts, self._sent[stem]
+        earlier = list(takewhile(receipts.__contains__, (f"{stem}:{serial}" for serial in count(first))))
+        applied = next((key for key in earlier if receipts[key].applied), None)
+        self._sent[stem] += 1 if applied else len(earlier) + 1
+        return applied or f"{stem}:{first + len(earlier)}"

@@ -12,6 +12,7 @@ from streamgraph.contract import Ref
 from streamgraph.kernel import _work
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.kernel._node import Node
+from streamgraph.vocabulary.controls import Control
 from streamgraph.vocabulary.outcomes import Actor
 from streamgraph.vocabulary.plans import Schema
 
@@ -32,6 +33,10 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(shown[:10] + ["..."] * (len(shown) > 10)) or "none"
 
 
+def paused_by_user(node: Node) -> bool:
+    return node.flow.paused_by is not None and node.flow.paused_by.kind == "user"
+
+
 class Batch:
     def __init__(self, kernel: Kernel, actor: Actor) -> None:
         self.kernel = kernel
@@ -40,6 +45,10 @@ class Batch:
         self.revised: dict[str, Admitted | None] = {}  # What the batch adds, replaces or (None) removes.
         self.cancelled: set[str] = set()
         self._claimed: set[object] = set()
+
+    def why(self, control: Control, verb: str) -> str:
+        """The message of what a control ends. It is repeated for each item, so a long reason is cut."""
+        return f"{verb} by {self.actor}" + (f": {control.reason[:200]}" if control.reason else "")
 
     def is_new(self, name: str) -> bool:
         return self.revised.get(name) is not None
@@ -67,8 +76,15 @@ class Batch:
 
     def works(self, node: Node, key: str | None) -> list[Work]:
         if key is not None and key not in node.works:
-            raise Refusal(f"{node.name!r} has no work for item {key!r}; it has {listing(filter(None, node.works))}")
+            keys = listing(filter(None, node.works))
+            raise Refusal(f"{node.name!r} has no work for item {key!r:.200}; leave out `key`, or give one of: {keys}")
         return _work.select(node, key)
+
+    def check_group(self, group: str) -> None:
+        operators = [*self.kernel.topology.operators.values(), *filter(None, self.revised.values())]
+        groups = {name: None for admitted in operators for name in admitted.groups}
+        if group not in groups:
+            raise Refusal(f"there is no group {group!r}; there are {listing(groups)}")
 
     def spare_gate(self, node: Node) -> None:
         if node.admitted.shape.approved and not self.by_user:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from streamgraph.kernel import _revisions
 from streamgraph.kernel._batch import Batch, Refusal
-from streamgraph.kernel._steering import RULES
+from streamgraph.kernel._steering import RULES, check_revision
 from streamgraph.vocabulary import controls, facts
 from streamgraph.vocabulary.outcomes import Receipt
 
 if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
 
-_FOR_USERS = (controls.AnswerGate, controls.ResolveOutcome, controls.TellSupervisor)
 _ENDINGS = (controls.Finish, controls.Stop)
 _REPLANS = (
     controls.AddOperator,
@@ -30,7 +29,9 @@ _REPLANS = (
 
 
 def on_controlled(kernel: Kernel, fact: facts.Controlled) -> None:
-    if fact.key in kernel.receipts:
+    supervision = kernel.supervision
+    # A turn that is over leaves no trace, or one that will not stop could fill the log.
+    if fact.key in kernel.receipts or (fact.wake and not (supervision and supervision.listens_to(fact.wake))):
         return
     data: dict[str, Any] = {"key": fact.key, "controls": fact.controls}
     batch = Batch(kernel, fact.actor)
@@ -40,6 +41,7 @@ def on_controlled(kernel: Kernel, fact: facts.Controlled) -> None:
         given = controls.batch_adapter().validate_python(fact.controls)
         _check_standing(batch, given)
         revise = _revisions.prepare(batch, given)
+        check_revision(batch)
         actions = [revise, *(RULES[type(each)](batch, each) for each in given if type(each) in RULES)]
     except Refusal as refusal:
         data["refusal"] = refusal.reason
@@ -51,9 +53,10 @@ def on_controlled(kernel: Kernel, fact: facts.Controlled) -> None:
     evidence = tuple({position: None for control in given for position in control.evidence})
     position = kernel.record("ControlApplied", None, evidence, data=data, actor=fact.actor).position
     kernel.receipts[fact.key] = Receipt(True, "", position)
-    if supervision := kernel.supervision:
+    if supervision:
         supervision.replans += not batch.by_user and any(isinstance(control, _REPLANS) for control in given)
-        supervision.on_control_applied()
+        if not all(isinstance(control, controls.TellSupervisor | controls.AnswerGate) for control in given):
+            supervision.on_steered()
     for action in actions:
         kernel.cause = position
         action()
@@ -66,7 +69,7 @@ def _check_standing(batch: Batch, given: list[Any]) -> None:
     revision, supervision, closing = kernel.topology.revision, kernel.supervision, kernel.conclusion
     for control in given:
         name, force = control.type, getattr(control, "force", False)
-        if not batch.by_user and (isinstance(control, _FOR_USERS) or force):
+        if not batch.by_user and (isinstance(control, controls.FOR_USERS) or force):
             raise Refusal(f"only a user may {'force' if force else 'send'} {name}; ask one")
         if closing and not isinstance(control, controls.AnswerGate | controls.ResolveOutcome) and not force:
             raise Refusal(
@@ -74,9 +77,12 @@ def _check_standing(batch: Batch, given: list[Any]) -> None:
                 "too late; only a user's forced stop can still cut the rest short"
             )
         if control.expected_revision not in (None, revision):
-            raise Refusal(f"{name} expects revision {control.expected_revision}, but the plan is at {revision}")
+            raise Refusal(
+                f"{name} expects revision {control.expected_revision}, but the plan is at {revision}; "
+                "look at the run again, and expect that one"
+            )
         if max(control.evidence, default=0) > kernel.position:
-            raise Refusal(f"{name} cites position {max(control.evidence)}, but the log ends at {kernel.position}")
+            raise Refusal(f"{name} cites position {max(control.evidence)}; cite records from 1 to {kernel.position}")
         if isinstance(control, _ENDINGS) and control is not given[-1]:
             raise Refusal(f"{name} ends the run, so it must come last in its batch")
         replanning = supervision and not batch.by_user and isinstance(control, _REPLANS)

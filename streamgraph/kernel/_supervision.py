@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from streamgraph.kernel import _work
+from streamgraph.kernel._batch import paused_by_user
 from streamgraph.kernel._commands import Wake
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.vocabulary import facts, plans
@@ -30,6 +31,7 @@ MAX_TRIES = 3  # Of one wake by a supervisor that raises, and of wakes in a row 
 class Turn(msgspec.Struct):
     number: int
     wake: int = 0  # The position of its latest delivery.
+    live: bool = False  # That delivery has not failed.
     deliveries: int = 0
     failures: int = 0
     timer: int = 0
@@ -57,6 +59,10 @@ class Supervision:
     def deliberating(self) -> bool:
         return self.turn is not None
 
+    def listens_to(self, wake: int) -> bool:
+        """Whether the delivery at this position may still speak for the supervisor."""
+        return self.turn is not None and self.turn.live and self.turn.wake == wake
+
     def advance(self) -> bool:
         """Take note of new records and wake the supervisor if that is due. Say whether anything else must follow."""
         kernel, settings = self.kernel, self.settings
@@ -69,49 +75,51 @@ class Supervision:
             self._reviewing = True
             kernel.timers.set(kernel.now + settings.review_every, self._review)
         if self._unread and not self.turn:
-            if self.turns >= settings.max_turns or kernel.budgets.spent_out:
-                spent = self.turns >= settings.max_turns
-                self._retire(f"it has had its {settings.max_turns} turns" if spent else "the run's budget is spent")
+            if self.turns >= settings.max_turns:
+                self._retire(f"it has had its {settings.max_turns} turns")
                 return True
-            self.turns += 1
-            self.turn = Turn(self.turns)
-            self._deliver(self.turn)
-        return self._set_backlogged(settings.max_backlog is not None and len(self._unread) >= settings.max_backlog)
+            if not kernel.budgets.spent_out:
+                self.turns += 1
+                self.turn = Turn(self.turns)
+                self._deliver(self.turn)
+            elif not kernel.budgets.run.holds:  # Otherwise the wake waits with the work, for a user to raise it.
+                self._retire("the run's budget is spent")
+                return True
+        behind = settings.max_backlog is not None and len(self._unread) >= settings.max_backlog
+        return self._set_backlogged(behind and self.deliberating)
 
     def escalate(self, node: Node, work: Work, error: Failure, cause: int) -> None:
-        kernel = self.kernel
-        deadline = kernel.now + self.settings.deadline
-        fields = {"key": work.key.text or None, "error": error, "data": {"deadline": deadline}, "actor": POLICY}
-        self.escalations[work] = (
-            node,
-            error,
-            kernel.record("FailureEscalated", node.name, (cause,), **fields).position,
-        )
+        data = {"deadline": self._await_answer(work)}
+        fields = {"key": work.key.text or None, "error": error, "data": data, "actor": POLICY}
+        escalated = self.kernel.record("FailureEscalated", node.name, (cause,), **fields)
+        self.escalations[work] = (node, error, escalated.position)
         work.move("escalate")
-        work.timer = kernel.timers.set(deadline, partial(self._let_fail, work))
 
     def deliver_again(self) -> None:
-        if self.turn and not self.kernel.conclusion:
+        """At a resume. Nobody could answer while the run had no host, so every deadline begins anew."""
+        for work in self.escalations:
+            self._await_answer(work)
+        if self.turn:
             self._deliver(self.turn)
 
     def on_turn_ended(self, fact: facts.TurnEnded) -> None:
         kernel, turn = self.kernel, self.turn
-        if turn is None or turn.wake != fact.wake or kernel.conclusion:
+        if turn is None or not self.listens_to(fact.wake) or kernel.conclusion:
             return
         if fact.error is None:
             self._fallbacks = 0
             self._end_turn(turn, max(fact.read, turn.wake))
             return
-        turn.failures += 1
+        turn.failures, turn.live = turn.failures + 1, False
         if turn.failures >= MAX_TRIES:
             self._fall_back(turn, fact.error)
         else:
             kernel.record("TurnEnded", None, (turn.wake,), error=fact.error, data={"turn": turn.number})
             kernel.timers.clear(turn.timer)
             pause = min(0.25 * 2**turn.failures, self.settings.deadline)
-            turn.timer = kernel.timers.set(kernel.now + pause, self.deliver_again)
+            turn.timer = kernel.timers.set(kernel.now + pause, partial(self._deliver, turn))
 
-    def on_control_applied(self) -> None:
+    def on_steered(self) -> None:
         """A person has no turn to end, so acting counts as their answer."""
         if self.turn and self.settings.agent is None:
             self._end_turn(self.turn, self.kernel.position)
@@ -123,14 +131,15 @@ class Supervision:
             for work in list(self.escalations):
                 self._let_fail(work)
             return True
-        if self._idle is not kernel.quiescence and "paused" in kernel.held.values():
-            self._idle = lull = kernel.quiescence
+        held = (node for node, hold in kernel.held.items() if hold == "paused")
+        if (lull := kernel.quiescence) and lull is not self._idle and not all(map(paused_by_user, held)):
+            self._idle = lull
             kernel.timers.set(kernel.now + self.settings.deadline, partial(self._end_lull, lull))
         return False
 
     def _wakes(self, record: Record) -> bool:
-        if record.type == "GraphQuiescent":
-            return True
+        if record.type == "GraphQuiescent":  # Unless the lull is only its own backlog, which ends with its turn.
+            return not (self.backlogged and "backlog" in self.kernel.held.values())
         topic, settings = topic_of(record), self.settings
         if topic is None or topic == "escalation":
             return topic is not None
@@ -139,9 +148,17 @@ class Supervision:
         # Routine news must not use up the turns that an escalation or the final word will need.
         return topic == "message" or self.turns < settings.max_turns * (0.5 if topic == "completed" else 0.8)
 
+    def _await_answer(self, work: Work) -> float:
+        timers, deadline = self.kernel.timers, self.kernel.now + self.settings.deadline
+        timers.clear(work.timer)
+        work.timer = timers.set(deadline, partial(self._let_fail, work))
+        return deadline
+
     def _deliver(self, turn: Turn) -> None:
         kernel = self.kernel
-        turn.deliveries += 1
+        if kernel.conclusion:
+            return
+        turn.deliveries, turn.live = turn.deliveries + 1, True
         data = {"turn": turn.number, "delivery": turn.deliveries, "after": self._read}
         causes = (self._unread[-1],) if self._unread else ()
         woken = kernel.record("SupervisorWoken", None, causes, data=data | {"quiescent": bool(kernel.quiescence)})
@@ -156,14 +173,16 @@ class Supervision:
         data = {"turn": turn.number} | ({"fallback": True} if error else {})
         kernel.cause = kernel.record("TurnEnded", None, (turn.wake,), error=error, data=data).position
         kernel.timers.clear(turn.timer)
-        self.turn, self._read = None, min(read, kernel.position)
-        while self._unread and self._unread[0] <= self._read:
+        self.turn = None
+        while self._unread and self._unread[0] <= read:
             self._unread.popleft()
+        if not error:  # What a failed turn was told is told again with the next wake.
+            self._read = read
 
     def _fall_back(self, turn: Turn, error: Failure) -> None:
         if self.kernel.conclusion:
             return
-        # What came up meanwhile goes with it: a second deadline for a supervisor that is gone would help nobody.
+        # What came up meanwhile wakes it no more: a second deadline for a supervisor that is gone would help nobody.
         self._end_turn(turn, self.kernel.position, error)
         self._fallbacks += 1
         if self._fallbacks >= MAX_TRIES and self.settings.agent:
@@ -187,13 +206,14 @@ class Supervision:
             node, error, position = escalation
             _work.fail(node, work, error, (position,), POLICY)
 
-    def _end_lull(self, lull: Record | None) -> None:
-        if self.kernel.quiescence is lull:
+    def _end_lull(self, lull: Record) -> None:
+        if self.kernel.quiescence is lull and not self.kernel.conclusion:
+            self._idle, self.kernel.cause = None, lull.position
             self._lift_pauses()
 
     def _lift_pauses(self) -> None:
         kernel = self.kernel
-        paused = [node for node in kernel.nodes.values() if node.flow.paused_by and node.flow.paused_by.kind != "user"]
+        paused = [node for node in kernel.nodes.values() if node.flow.paused_by and not paused_by_user(node)]
         for node in paused:
             node.flow.paused_by = None
             node.flow.touch()

@@ -1,5 +1,12 @@
-"""What a supervisor works with: its turn, the meta-stream, a bounded view, and three tools."""
+"""What a supervisor works with: its turn, the meta-stream, a bounded view, and three tools.
 
-from streamgraph.supervisor._turn import Turn
+All of it is built on what any handle on a run offers, so it works the same in a turn and from another process.
+"""
 
-__all__ = ["Turn"]
+from streamgraph.supervisor._console import Console
+from streamgraph.supervisor._reader import Reader, Steerable
+from streamgraph.supervisor._signals import Digest, Signal
+from streamgraph.supervisor._tools import Tool, tools_for
+from streamgraph.supervisor._turn import Seat, Turn
+
+__all__ = ["Console", "Digest", "Reader", "Seat", "Signal", "Steerable", "Tool", "Turn", "tools_for"]

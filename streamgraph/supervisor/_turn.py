@@ -1,19 +1,72 @@
-"""One turn of a supervisor."""
+"""One turn of a supervisor: what woke it, and its hold on the run until it returns."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 from streamgraph.kernel import Wake
-from streamgraph.vocabulary.outcomes import SUPERVISOR, Receipt, Usage
+from streamgraph.projections import RecordView
+from streamgraph.runtimes import usage_of
+from streamgraph.supervisor._console import Console
+from streamgraph.supervisor._reader import Reader
+from streamgraph.supervisor._tools import Tool, tools_on
+from streamgraph.vocabulary.outcomes import Receipt, Usage
 
 
-class Turn:
-    def __init__(self, run: Any, wake: Wake, charge: Callable[[Usage], None]) -> None:
-        self._run = run
-        self._charge = charge
-        self.number = wake.turn
-        self.read = wake.position
+class Seat(Protocol):
+    """The host's side of one delivery of a wake."""
+
+    wake: Wake
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def agents(self) -> tuple[str, ...]: ...
+    @property
+    def deps(self) -> Any: ...
+    async def control(self, control: Any, key: str | None) -> Receipt: ...
+    async def charge(self, usage: Usage) -> None: ...
+
+
+class Turn(Console):
+    """The one parameter of a supervisor. To return is to say that it has dealt with its signals."""
+
+    def __init__(self, reader: Reader, seat: Seat) -> None:
+        super().__init__(reader, seat.wake.after)
+        self._seat = seat
+        digest = reader.digest(seat.wake.after)
+        self.read = digest.position
+        self.run_id = seat.run_id
+        self.number = seat.wake.turn
+        """From 1. A wake that is delivered again keeps its number."""
+        self.objective = reader.objective
+        self.signals = digest.signals
+        """What has happened since the last turn that ended well, most urgent first."""
+        self.left_out = digest.left_out
+        """How many records of each topic did not fit in `signals`."""
+        self.settled = digest.state == "idle" and not digest.waiting_for
+        """All work had settled at the wake, so the run closes unless this turn gives it more."""
+        self.agents = seat.agents
+        """The names that a new operator may use."""
+        self.deps = seat.deps
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        """`view_graph`, `update_graph` and `wait_graph`, bound to this turn."""
+        return tools_on(self)
+
+    async def outcome(self, operator: str, key: str | None = None) -> RecordView | None:
+        """The record with which an operator, or one of its items, ended; None if it has not. Its value is whole."""
+        reader = self._reader
+        await reader.catch_up()
+        return reader.ends.get(operator) if key is None else reader.items.get(operator, {}).get(key)
 
     async def control(self, control: Any, *, key: str | None = None) -> Receipt:
-        receipt: Receipt = await self._run.control(control, key=key, actor=SUPERVISOR)
-        return receipt
+        """Send a control, or a list that applies whole or not at all.
+
+        If the wake is delivered again, what it has applied is not applied again. A `key` extends that to every turn.
+        """
+        return await self._seat.control(control, key)
+
+    async def usage(self, /, tokens: int | None = None, **amounts: float) -> None:
+        """Charge the run's budget for this turn. Do so before a control that ends the run, which then takes no more."""
+        await self._seat.charge(usage_of(tokens, **amounts))

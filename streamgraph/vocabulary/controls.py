@@ -219,6 +219,7 @@ AnyControl = Annotated[
     | RequestMoreEvidence
     | ReplaceInput
     | InvalidateResult
+    | ReplaceResult
     | RetryOperator
     | AcceptPartialResult
     | ReportPartialResult

@@ -1,0 +1,123 @@
+"""A run's records, each read once and only when someone looks.
+
+It keeps the records that a supervisor may ask about, with their values still undecoded. Several tasks may read at
+once: whichever is ahead does the work.
+"""
+
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol
+
+from streamgraph.projections import RecordView, Snapshot
+from streamgraph.supervisor._signals import Digest, State, coalesce
+from streamgraph.vocabulary.outcomes import Actor, Receipt
+from streamgraph.vocabulary.records import ITEM_RECORDS, TERMINAL_RECORDS
+
+_ITEMS, _ENDS = frozenset(ITEM_RECORDS.values()), frozenset(TERMINAL_RECORDS.values())
+_OUTPUTS = frozenset(["MessageProduced", "MilestoneReached", "CheckpointSaved", "StepEnded", "ItemCompleted"])
+_STIRRINGS = frozenset(["OperatorStarted", "AttemptContinued", "GenerationStarted", "PlanRevised", "RunClosing"])
+_PASSING_WAITS = ("permit", "rate", "cooldown")
+
+
+class Steerable(Protocol):
+    """What a supervisor needs of a run."""
+
+    def records(self, after: int = 0) -> AsyncIterator[RecordView]: ...
+    async def snapshot(self) -> Snapshot: ...
+    async def control(self, control: Any, *, key: str | None = None, actor: Actor | None = None) -> Receipt: ...
+
+
+class Reader:
+    def __init__(self, run: Steerable) -> None:
+        self.run = run
+        self.position = 0
+        self.objective: str | None = None
+        self.output: str | None = None
+        self.specs: dict[str, dict[str, Any]] = {}
+        self.ends: dict[str, RecordView] = {}
+        self.items: dict[str, dict[str | None, RecordView]] = {}
+        self.outputs: dict[str, RecordView] = {}  # The latest of each operator that is under way.
+        self._progress: dict[str, RecordView] = {}  # The same for progress; until it reports any, its start.
+        self._signals: list[RecordView] = []
+        self._lull: RecordView | None = None
+        self._suspended = False
+        self._ended = False
+
+    async def catch_up(self) -> Snapshot:
+        snapshot = await self.run.snapshot()
+        await self.read_until(lambda: self.position >= snapshot.position)
+        self._suspended = snapshot.suspended
+        return snapshot
+
+    async def read_until(self, enough: Callable[[], bool]) -> None:
+        """Follow the run until there is enough, or it ends."""
+        if enough():
+            return
+        async for record in self.run.records(self.position):
+            if record.position > self.position:
+                self._note(record)
+            if enough():
+                return
+
+    def has_news(self, after: int) -> bool:
+        """Whether there is a signal past this position, or no point in waiting for one."""
+        return bool(self._signals and self._signals[-1].position > after) or self._state not in ("working", "waiting")
+
+    def digest(self, after: int) -> Digest:
+        news = self._signals[bisect_right(self._signals, after, key=lambda record: record.position) :]
+        news = [record for record in news if record.topic or record is self._lull]  # A lull that is over is no news.
+        under_way = {
+            name: [progress, self.outputs[name]] if name in self.outputs else [progress]
+            for name, progress in self._progress.items()
+        }
+        return Digest(self.position, *coalesce(news, under_way), self._state, self._waiting_for)
+
+    @property
+    def _waiting_for(self) -> tuple[str, ...]:
+        return tuple(self._lull.data["waiting_for"]) if self._lull else ()
+
+    @property
+    def _state(self) -> State:
+        if self._ended or self._suspended:
+            return "ended" if self._ended else "suspended"
+        if not self._lull:
+            return "working"
+        return "waiting" if {"gate", "outcome"}.intersection(self._waiting_for) else "idle"
+
+    def _note(self, record: RecordView) -> None:
+        self.position, type, name = record.position, record.type, record.operator or ""
+        if record.topic or type == "GraphQuiescent":
+            self._signals.append(record)
+        if type in _STIRRINGS or (type == "ResourceWaiting" and record.data["reason"] in _PASSING_WAITS):
+            self._lull = None
+        if type in _OUTPUTS:
+            self.outputs[name] = record
+        if type in _ITEMS:
+            self.items.setdefault(name, {})[record.key] = record
+        elif type == "OperatorStarted":
+            self._progress.setdefault(name, record)
+        elif type == "ProgressUpdated":
+            self._progress[name] = record
+        elif type in _ENDS:
+            self.ends[name] = record
+            self.outputs.pop(name, None)
+            self._progress.pop(name, None)
+        elif type == "GenerationStarted":
+            self.ends.pop(name, None)
+            self.items.pop(name, None)
+        elif type == "GraphQuiescent":
+            self._lull = record
+        elif type == "PlanAdmitted":
+            plan = record.payload
+            self.objective = plan.get("objective")
+            self._revise({**plan, "add": plan["operators"]})
+        elif type == "PlanRevised":
+            self._revise(record.data["change"])
+        elif type in ("RunSuspended", "RunResumed", "RunEnded"):
+            self._suspended, self._ended = type == "RunSuspended", type == "RunEnded"
+
+    def _revise(self, change: dict[str, Any]) -> None:
+        self.output = change.get("output", self.output)
+        self.specs |= {spec["name"]: spec for spec in (*change.get("add", ()), *change.get("replace", ()))}
+        for name in change.get("remove", ()):
+            del self.specs[name]
