@@ -99,7 +99,8 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
         node.generation += 1
         node.end, node.size, node.outputs, node.messages = None, None, {}, []
         node.reset(admitted)
-        kernel.record("GenerationStarted", node.name, (cause,), data={"generation": node.generation})
+        data = {"generation": node.generation}
+        node.opened_by = kernel.record("GenerationStarted", node.name, (cause,), data=data).position
     return nodes
 
 

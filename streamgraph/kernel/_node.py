@@ -57,6 +57,7 @@ class Source:
 class Node(Source):
     # These last across generations.
     generation = 0
+    opened_by = 0  # The revision or new generation, if any, that is a cause of all its work.
     started = False  # An agent or a person has been put to work.
     excused = False  # A control took away its readers, and with them the run's interest in its failure.
     history: History | None = None
@@ -161,7 +162,10 @@ class Node(Source):
     ) -> None:
         if not 0 <= agent < self.agent_count:
             raise ValueError(f"operator {self.name!r} has no agent number {agent}")
-        work = Work(key, step, agent, tuple(arguments), self._causes(causes), self.generation, required, isolated)
+        positions = self._causes(causes)
+        if self.opened_by and self.opened_by not in positions:
+            positions += (self.opened_by,)
+        work = Work(key, step, agent, tuple(arguments), positions, self.generation, required, isolated)
         _work.declare(self, work)
 
     def ask(

@@ -78,6 +78,7 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
             kernel.budgets.accounts.pop(f"operator {name}", None)
         if node is None:
             nodes[name] = node = Node(kernel, admitted)
+            node.opened_by = kernel.cause
             added.append(node)
         elif name in batch.revised or _contours(admitted) != _contours(node.admitted):
             changed.append(node)

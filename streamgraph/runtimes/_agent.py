@@ -3,8 +3,9 @@
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial, update_wrapper
+from types import UnionType
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from streamgraph.runtimes._context import BlockingContext, Context
@@ -25,9 +26,7 @@ class Call:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function = function
         self.name = name
-        inner = function
-        while isinstance(inner, partial):
-            inner = inner.func
+        *_, inner = _layers(function)
         if not inspect.isroutine(inner) and not inspect.isclass(inner):
             inner = type(inner).__call__
         self.is_async = inspect.iscoroutinefunction(inner)
@@ -41,7 +40,7 @@ class Call:
         ]
         types = [resolve(each.annotation) for each in parameters]
         self.wants_context = bool(parameters) and (
-            types[0] in (Context, BlockingContext) or (types[0] is Any and parameters[0].name == "ctx")
+            bool({Context, BlockingContext} & _classes(types[0])) or (types[0] is Any and parameters[0].name == "ctx")
         )
         self.parameters, self.types = parameters[self.wants_context :], types[self.wants_context :]
         self.returns = resolve(signature.return_annotation)
@@ -82,6 +81,20 @@ class Call:
             raise BadValue(f"{what} of {self.name}: {error}") from None
 
 
+def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """A callable, and each one inside it."""
+    yield function
+    while isinstance(function, partial | Agent):
+        yield (function := function.func if isinstance(function, partial) else function.function)
+
+
+def _classes(annotation: Any) -> set[type]:
+    members = (
+        typing.get_args(annotation) if typing.get_origin(annotation) in (typing.Union, UnionType) else [annotation]
+    )
+    return {member for member in members if isinstance(member, type)}
+
+
 def _resolve(function: Any, annotation: Any) -> Any:
     """An annotation as a type. One that names something out of reach, such as a local class, tells nothing."""
     if annotation is inspect.Parameter.empty:
@@ -96,7 +109,7 @@ def _resolve(function: Any, annotation: Any) -> Any:
     holder.__annotations__ = {"it": annotation}
     try:
         return typing.get_type_hints(holder, scope, include_extras=True)["it"]
-    except NameError:
+    except (NameError, AttributeError, SyntaxError):
         return Any
 
 
@@ -124,12 +137,18 @@ class Agent(Generic[P, R]):
         update_wrapper(self, function, updated=())
         self.function = function
         self.effect: Effect = effect
-        self.tools = (tools,) if isinstance(tools, str) else tuple(tools)
-        self.requires_gate = requires_gate
+        self.tools: tuple[str, ...] = (tools,) if isinstance(tools, str) else tuple(tools)
+        self.requires_gate: bool = requires_gate
         self.description = (getattr(function, "__doc__", None) or "").strip().partition("\n")[0]
         self.description = self.description if description is None else description
-        self.unpriced = unpriced
-        self._reconcile = reconcile
+        self.unpriced: bool = unpriced
+        self._reconcile: Callable[..., Any] | None = reconcile
+        # Wrapping an agent, as in `partial`, must not make it look safer than it was declared to be.
+        for inner in (layer for layer in _layers(function) if isinstance(layer, Agent)):
+            self.effect = max(self.effect, inner.effect, key=EFFECTS.index)
+            self.requires_gate |= inner.requires_gate
+            self.unpriced |= inner.unpriced
+            self.tools = self.tools or inner.tools
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         return self.function(*arguments, **keywords)
