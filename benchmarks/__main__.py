@@ -24,20 +24,21 @@ def main(names: tuple[str, ...], repeat: int, file: TextIO | None) -> None:
     The peers come from benchmarks/requirements.txt; one that is missing is skipped. Stores go in TMPDIR, which should
     be on a real disk. The exit status is 1 if a workload failed or gave a wrong result, but not for a missed target.
     """
-    facts, measurements = machine(), Measurements(repeat)
+    facts = machine()
     for name, fact in facts.items():
         click.echo(f"{name}: {fact}")
     rows: dict[str, list[dict[str, Any]]] = {}
+    samples = {}
     for name in names or BENCHMARKS:
         click.echo(f"\n{name}")
-        measurements.take(BENCHMARKS[name])
+        measurements = Measurements(BENCHMARKS[name], repeat)
+        samples[name] = {str(case): each for case, each in measurements.samples.items()}
         rows[name] = [row_of(figure, measurements) for figure in BENCHMARKS[name]]
         click.echo("\n".join(map(line_of, rows[name])))
     statuses = Counter(row["status"] for each in rows.values() for row in each)
     tally = ", ".join(f"{statuses[status]} {status}" for status in ("met", "missed", "skipped", "failed"))
     click.echo(f"\nMedians of {repeat}: {tally}.")
     if file:
-        samples = {str(case): each for case, each in measurements.samples.items()}
         json.dump({"machine": facts, "repeat": repeat, "benchmarks": rows, "samples": samples}, file, indent=1)
     sys.exit(1 if statuses["failed"] else 0)
 

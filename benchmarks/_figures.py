@@ -12,7 +12,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Case:
-    """A workload with its arguments. Figures that name equal cases share their measurements."""
+    """A workload with its arguments. The figures of a benchmark that name equal cases share their measurements."""
 
     module: str
     function: str

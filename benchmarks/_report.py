@@ -44,7 +44,7 @@ def row_of(figure: Figure, measurements: Measurements) -> dict[str, Any]:
 def line_of(row: dict[str, Any]) -> str:
     if "reason" in row:
         return f"  {row['label']:62} {row['status']}: {row['reason']}"
-    value = f"{row['value']:,.0f}" if row["value"] >= 100 else f"{row['value']:#.3g}"
+    value = f"{row['value']:,.0f}" if row["value"] >= 1000 else f"{row['value']:#.4g}"
     line = f"  {row['label']:62} {value:>9} {row['unit']:6}"
     for bound in ("at_least", "at_most"):
         if row[bound] is not None:

@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
@@ -34,20 +33,19 @@ class Failed(Exception):
 
 
 class Measurements:
-    def __init__(self, repeat: int) -> None:
-        self.repeat = repeat
-        self.samples: dict[Case, list[dict[str, float]]] = defaultdict(list)
-        self.troubles: dict[Case, Skipped | Failed] = {}
+    """Those of one benchmark. None is carried over to the next, so both sides of a ratio come from the same minutes."""
 
-    def take(self, figures: Iterable[Figure]) -> None:
-        cases = dict.fromkeys(reading.case for figure in figures for reading in figure.readings)
-        for _ in range(self.repeat):
-            for case in cases:
-                if case not in self.troubles and len(self.samples[case]) < self.repeat:
-                    try:
-                        self.samples[case].append(measure(case))
-                    except (Skipped, Failed) as trouble:
-                        self.troubles[case] = trouble
+    def __init__(self, figures: Iterable[Figure], repeat: int) -> None:
+        self.samples: dict[Case, list[dict[str, float]]] = {
+            reading.case: [] for figure in figures for reading in figure.readings
+        }
+        self.troubles: dict[Case, Skipped | Failed] = {}
+        for case in list(self.samples) * repeat:
+            if case not in self.troubles:
+                try:
+                    self.samples[case].append(measure(case))
+                except (Skipped, Failed) as trouble:
+                    self.troubles[case] = trouble
 
     def value(self, figure: Figure) -> float:
         """Raises what kept one of its cases from being measured."""

@@ -1,6 +1,7 @@
 """One measurement of one workload, from the inside: a fresh folder, a stopwatch, and the readings taken so far."""
 
 import asyncio
+import gc
 import json
 import reprlib
 import resource
@@ -40,6 +41,7 @@ class Trial:
     def timed(self, steps: int = 1) -> Iterator[None]:
         """The measured span. Graphs are built and stores opened before it; starting a run is inside it."""
         stored = self._stored_bytes()
+        gc.collect()  # Or a full collection that imports and set-up have made due would land on some side by chance.
         epoch, cpu, began = time.time(), time.process_time(), time.perf_counter()
         yield
         wall, cpu = time.perf_counter() - began, time.process_time() - cpu

@@ -117,7 +117,7 @@ def test_the_command_reports_medians_and_skips_what_it_lacks(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "at most 2.5" in done.stdout
     assert "skipped: set WFFORMAT_DIR" in done.stdout
-    first, second = saved["samples"]["service.backlog(n=10000, samples=9)"]
+    first, second = saved["samples"]["backlog"]["service.backlog(n=10000, samples=9)"]
     assert saved["benchmarks"]["backlog"][0]["value"] == (first["alone_s"] + second["alone_s"]) / 2
 
 

@@ -1,4 +1,4 @@
-"""No engine at all: an asyncio task for each step, and its result synced to SQLite from a thread, a batch at a time."""
+"""No engine at all: an asyncio task for each step, and results synced to SQLite in batches, right on the event loop."""
 
 import asyncio
 import sqlite3
@@ -33,9 +33,9 @@ def _stepper(trial: Trial) -> Iterator[Callable[[Iterable[int]], Awaitable[list[
 
     async def step(values: Iterable[int]) -> list[int]:
         results = [await task for task in [asyncio.create_task(echo(value)) for value in values]]
-        await asyncio.to_thread(store.execute, "INSERT INTO log VALUES (?)", [msgspec.msgpack.encode(results)])
+        store.execute("INSERT INTO log VALUES (?)", [msgspec.msgpack.encode(results)])
         return results
 
-    with closing(sqlite3.connect(trial.db, isolation_level=None, check_same_thread=False)) as store:
+    with closing(sqlite3.connect(trial.db, isolation_level=None)) as store:
         store.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE log (results BLOB)")
         yield step

@@ -1,6 +1,7 @@
 """What a slow supervisor costs the work, and how soon a control takes effect."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
@@ -8,6 +9,7 @@ from typing import Any
 
 import streamgraph as sg
 from benchmarks import Case, Figure, Trial, expect, graphs, jobs
+from streamgraph.supervisor import tools_for
 
 SLEEPERS = 40
 PAUSE_SECONDS = 0.01
@@ -32,7 +34,12 @@ async def watched(trial: Trial, n: int, turn_seconds: float | None) -> None:
         with trial.timed(n):
             run = await host.start(g, n)
             expect(await joined, jobs.total(n))
-        expect(woken.is_set(), bool(turn_seconds))
+        if turn_seconds:
+            await woken.wait()
+            expect((await graphs.first_record(run, "SupervisorWoken")).position < n, True)  # Early in the work.
+        view = await tools_for(run)["view_graph"]()
+        expect(view.get("error"), None)
+        trial.readings["view_bytes"] = len(json.dumps(view).encode())
         await run.control(sg.Stop())
 
 
@@ -99,6 +106,7 @@ BENCHMARKS = {
     "supervised": [
         Figure("a fan-out of 10,000", _ALONE["wall_s"]),
         Figure("with turns of 5 s, over that", _WATCHED["wall_s"], over=_ALONE["wall_s"], at_most=1.1),
+        Figure("its default view, as JSON", _WATCHED["view_bytes"], at_most=8000),
     ],
     "controls": [
         Figure(f"{where}: {which}", case[f"{which}_ms"], at_most=most_ms)
