@@ -1,0 +1,188 @@
+"""Values between agents. Every annotation here is text, as the first import makes it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import sys
+from datetime import datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import pydantic
+import pytest
+from engine.common import echo, failure_of, mapped, result_of, single, stored
+from support import commits, crashed_copy
+
+import streamgraph as sg
+
+
+class Level(enum.Enum):
+    HIGH = "high"
+
+
+class Source(pydantic.BaseModel):
+    url: str
+
+
+@dataclasses.dataclass
+class Finding:
+    level: Level
+    cost: Decimal
+    seen: datetime
+    raw: bytes
+    count: int
+    source: Source
+
+
+FINDING = Finding(
+    Level.HIGH,
+    Decimal("0.10"),
+    datetime(2024, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
+    bytes(range(256)) * 20,
+    -(10**40),
+    Source(url="a"),
+)
+
+
+async def find(context: sg.Context, n: int) -> Finding:
+    if n < 0:
+        raise ValueError(f"nothing in {context.operator}")
+    return FINDING
+
+
+def first(findings: list[Finding]) -> Finding:
+    assert repr(findings[0]) == repr(FINDING)
+    return findings[0]
+
+
+async def test_a_value_arrives_as_it_was_sent_live_and_after_any_crash(db, tmp_path):
+    g = sg.Graph("typed")
+    g.output = g.task("first", first, g.map("find", find, g.input.items))
+    assert await result_of(db, g, [1, 2]) == FINDING
+    for count in range(1, commits(db, "r") + 1):
+        assert repr(await result_of(crashed_copy(db, "r", count, tmp_path / f"{count}.db"), g, [1, 2])) == repr(FINDING)
+
+
+async def test_joins_give_typed_results(db):
+    g = sg.Graph("settled")
+    found = g.map("find", find, g.input.items)
+    g.quorum("one", found, k=1)
+    g.output = g.all_settled("all", found)
+    async with sg.Host(db) as host:
+        run = await host.start(g, [1, -1])
+        good, bad = await run.result()
+        assert [each.value async for each in run.outcomes("one")] == [[FINDING]]
+    assert isinstance(good, sg.Outcome)
+    assert (good.status, good.value, bad.status, bad.value) == ("completed", FINDING, "failed", None)
+    assert "nothing in find" in bad.error
+
+
+class Finder:
+    def __call__(self, finding: Finding) -> Finding:
+        return finding
+
+
+WRAPPERS = {
+    "partial": functools.partial(Finder()),
+    "declared": sg.agent(Finder()),
+    "partial of a declared agent": functools.partial(sg.agent(Finder().__call__)),
+    "declared twice": sg.agent(sg.agent(Finder().__call__)),
+}
+
+
+@pytest.mark.parametrize("agent", WRAPPERS.values(), ids=WRAPPERS)
+async def test_annotations_are_found_through_wrappers(db, agent):
+    assert await result_of(db, single(agent, fed=True), FINDING) == FINDING
+
+
+async def test_an_optional_context_is_still_the_context(db):
+    async def with_context(ctx: sg.Context | None = None) -> str:
+        return ctx.operator
+
+    assert await result_of(db, single(with_context)) == "work"
+
+
+async def test_siblings_share_no_object(db):
+    async def spoil(_, shared: list[int]) -> list[int]:
+        shared.append(0)
+        return shared
+
+    g = sg.Graph("shared")
+    g.output = g.map("spoil", spoil, g.input.items, g.input)
+    assert await result_of(db, g, [1, 2]) == [[1, 2, 0], [1, 2, 0]]
+
+
+async def test_a_value_shaped_like_a_class_reference_stays_data(db):
+    shapes = [
+        {"__class__": "this.Zen", "__module__": "this"},
+        {"py/object": "this.Zen", "py/reduce": [{"py/function": "this.s"}]},
+        {"lc": 2, "type": "constructor", "id": ["this", "Zen"], "kwargs": {}},
+        {"$ref": "this:s"},
+        b"cthis\ns\n.",
+        "!!python/name:this.s",
+    ]
+    assert await result_of(db, mapped(echo), shapes) == shapes
+    assert stored(db, "RunEnded")[0].payload == shapes
+    assert "this" not in sys.modules
+
+
+async def returns_a_function():
+    return {"callback": [print]}
+
+
+async def breaks_its_word() -> list[int]:
+    return [1, "two"]
+
+
+async def wants_findings(findings: list[Finding]):
+    return findings
+
+
+async def yields():
+    yield 1
+
+
+@pytest.mark.parametrize(
+    ("graph", "code", "words"),
+    [
+        (single(returns_a_function), "invalid_output", ["returns_a_function", "callback"]),
+        (single(breaks_its_word), "invalid_output", ["breaks_its_word", "[1]", "int"]),
+        (single(yields), "invalid_output", ["yields", "async_generator"]),
+        (single(wants_findings, fed=True), "invalid_input", ["'findings' of wants_findings", "[0]"]),
+    ],
+    ids=["no data", "wrong type", "generator", "wrong input"],
+)
+async def test_a_bad_value_fails_its_operator_and_names_the_place(db, graph, code, words):
+    async with sg.Host(db) as host:
+        run = await host.start(graph, [7])
+        message = str(await failure_of(run))
+        assert (await run.snapshot()).operators["work"].error.code == code
+    assert [word for word in words if word not in message] == []
+    assert "Traceback" not in message
+
+
+def misspelt() -> sg.Outcom:
+    return 1
+
+
+def prose():
+    return 1
+
+
+prose.__annotations__ = {"return": "a whole number"}
+
+
+def needs_a_keyword(*, client):
+    return client
+
+
+@pytest.mark.parametrize("agent", [misspelt, prose])
+async def test_an_annotation_that_means_nothing_is_ignored(db, agent):
+    assert await result_of(db, single(agent)) == 1
+
+
+async def test_a_parameter_that_nothing_can_fill_is_named(db):
+    with pytest.raises(sg.StreamgraphError, match="client"):
+        await result_of(db, single(needs_a_keyword))
