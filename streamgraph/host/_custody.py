@@ -74,6 +74,7 @@ class Custody:
             async with self.exclusively(run):
                 await step(run, catalog)
 
+        self._engine.require_open()
         task = self._engine.spawn(alone(), copy_context())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its caller may be gone.
         await asyncio.wait([task])
@@ -83,7 +84,7 @@ class Custody:
 
     async def _take(self, run: str, catalog: Catalog) -> None:
         engine = self._engine
-        if run in engine.coordinators or not engine.granting:
+        if run in engine.coordinators:
             return
         if not (claimed := await self._claim(run, catalog)):
             self._awaited.setdefault(run, (catalog, copy_context()))
@@ -174,6 +175,7 @@ class Custody:
             info.epoch = epoch or 0
             return info if epoch else None
 
+        engine.require_open()
         if not (info := await engine.storage.write(claim)):
             return None
         coordinator = Coordinator(engine, self._handle(info, catalog), info, catalog)
@@ -188,8 +190,10 @@ class Custody:
             await self._park(info, str(error))
             raise RunSuspended(f"run {run!r} is parked: {error}") from error
         except BaseException:
-            engine.storage.submit(lambda store: store.release(run, info.epoch, info.parked), lambda *_: None)
+            if engine.granting:
+                engine.storage.submit(lambda store: store.release(run, info.epoch, info.parked), lambda *_: None)
             raise
+        engine.require_open()
         return coordinator, info
 
     async def _park(self, info: RunInfo, why: str) -> None:

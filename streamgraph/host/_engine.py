@@ -20,7 +20,7 @@ from streamgraph.host._storage import Storage
 from streamgraph.log import Append
 from streamgraph.runtimes import Threads
 from streamgraph.scheduler import Limits, Scheduler
-from streamgraph.vocabulary.errors import StoreError
+from streamgraph.vocabulary.errors import RunSuspended, StoreError
 from streamgraph.vocabulary.outcomes import Delta
 from streamgraph.workspaces import Copies
 
@@ -63,11 +63,21 @@ class Engine:
         self._clock: Callable[[], float] = clock or getattr(self.loop, "wall_time", time.time)
         self._skew = self._clock() - self.loop.time()
         self._variables = copy_context()
+        # Only something that cancels every task, as `asyncio.run` does on its way out, ever cancels this one.
+        self._canary = self.spawn(_wait_for_ever())
         self._stirred: dict[Coordinator, None] = {}
         self._due = False  # A cycle is wanted.
         self._busy = False  # One is scheduled or committing.
         self._alarm: asyncio.TimerHandle | None = None
         self._news: dict[tuple[str, bool], set[asyncio.Future[None]]] = {}
+
+    @property
+    def loop_is_ending(self) -> bool:
+        return bool(self._canary.cancelling())
+
+    def require_open(self) -> None:
+        if not self.granting:
+            raise RunSuspended("this host is being left, so it takes on no run")
 
     def now(self) -> float:
         """Wall time that never goes back: it follows the wall clock forwards, and otherwise runs on by itself."""
@@ -169,3 +179,7 @@ class Engine:
         self._busy = False
         if self._due and not self.storage.closed:
             self.stir()
+
+
+async def _wait_for_ever() -> None:
+    await asyncio.Event().wait()

@@ -148,10 +148,8 @@ class Execution:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or asyncio.current_task(self.loop) is not self.task:
                 raise  # The process is going down, and the attempt is lost with it.
-            if isinstance(error, asyncio.CancelledError) and not self.interrupted:
-                await asyncio.sleep(0)  # If every task is being cancelled, the host is about to be left.
-                if not coordinator.engine.granting:
-                    self._reports = False
+            if coordinator.engine.loop_is_ending:  # That is no failure of the work's, so it is merely lost.
+                self._reports = False
             if isinstance(error, RetryAfter):
                 coordinator.engine.scheduler.cool(self._seat.lane, coordinator.engine.now() + error.seconds)
             elif isinstance(error, _endings.Unready):

@@ -157,6 +157,7 @@ class Host:
             if earlier := engine.coordinators.get(id):  # Its first commit may still be on its way.
                 with contextlib.suppress(RunSuspended):
                     await earlier.flush()
+            engine.require_open()
             if id not in engine.coordinators:
                 # Creating it is also how to find out that it exists, which spares every new run a read.
                 run: Run[Any] = Run(engine, self._custody, id, program.catalog, program.annotations)
@@ -354,7 +355,7 @@ class Host:
     async def _shut(self, engine: Engine) -> None:
         self._entered, engine.granting = None, False
         for coordinator in list(engine.coordinators.values()):
-            coordinator.drop(None)
+            coordinator.drop("its host was left")
         for task in engine.tasks:
             task.cancel()
         try:
