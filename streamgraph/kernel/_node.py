@@ -116,11 +116,11 @@ class Node(Source):
 
     @property
     def in_background(self) -> bool:
-        """Whether it is detached, and so is everything that depends on it."""
+        """Whether it is detached, and so is everything that depends on it, and it holds nothing back."""
         found, stack = {self}, [self]
         while stack:
             node = stack.pop()
-            if not node.spec.detached:
+            if not node.spec.detached or node.flow.pressing:
                 return False
             stack += (readers := {port.node: None for port in node.readers if port.live and port.node not in found})
             found.update(readers)
