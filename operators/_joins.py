@@ -1,6 +1,6 @@
 """What the two joins share: with `per_key`, each fires once for every item key instead of once in all."""
 
-from streamgraph.contract import Draft, Input, Item, Key, Kind, Operator, Options, paired, row
+from streamgraph.contract import Draft, Input, Item, Key, Kind, Operator, Options, first_key, paired, row
 
 
 class JoinOptions(Options):
@@ -50,5 +50,5 @@ class Join(Kind):
             op.finish(tolerant=True)
 
     def _try_row(self, op: Operator, key: Key) -> None:
-        if key.text not in self.fired and self.join_row(op, key, row(op, key)):
+        if key.text not in self.fired and self.join_row(op, first_key(op, key), row(op, key)):
             self.fired[key.text] = None

@@ -50,7 +50,10 @@ class Map(PerItem):
         else:
             (item,) = (item for item, source in zip(items, op.inputs, strict=True) if source.many)
             self.visited[op.fingerprint(item.value)] = None
-            self._visit(op, key, item.value, item, 0)
+            self._visit(op, _root(key), item.value, item, 0)
+
+    def on_tombstone(self, op: Operator, tombstone: Item) -> None:
+        op.give(tombstone if op.options.expand is None else tombstone.tombstone(_root(tombstone.key)))
 
     def on_step(self, op: Operator, result: Item, step: int) -> None:
         if op.options.expand is None or result.status != "completed":
@@ -82,3 +85,8 @@ class Map(PerItem):
         arguments = [source.end.value if source.end and not source.many else value for source in op.inputs]
         # Its children will sort right after it, so nothing can say yet what follows it.
         op.run(Key(key.text, key.order), arguments, [cause])
+
+
+def _root(key: Key) -> Key:
+    """A key from upstream, made unlike that of any new item."""
+    return Key(key.text.replace(">", ">>"), key.order)

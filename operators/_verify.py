@@ -53,10 +53,12 @@ class Verify(PerItem):
         (artifact,) = row(op, result.key)
         if result.status != "completed" or artifact is None:
             op.give(result)
-        elif (verdict := op.text(result.value, "verdict")) in VERDICTS:
-            findings = op.pick(result.value, "findings") or encode([])
+            return
+        verdict, findings = op.text(result.value, "verdict"), op.pick(result.value, "findings") or encode([])
+        if verdict in VERDICTS and op.split(findings) is not None:
             fields = {"verdict": encode(verdict), "findings": findings, "artifact": artifact.value}
             op.report_verdict(result, verdict)
             op.give(result.holding(record_of(fields)))
         else:
-            op.give(result.failing("invalid_output", f"a verifier's result needs a `verdict`, one of {VERDICTS}"))
+            message = f"a verifier's result needs a `verdict`, one of {VERDICTS}, and any `findings` as a list"
+            op.give(result.failing("invalid_output", message))

@@ -25,6 +25,11 @@ def paired(op: Operator) -> list[Key]:
     return list(keys.values())
 
 
+def first_key(op: Operator, key: Key) -> Key:
+    """A row's key as its first input has it, so that its place in the order does not depend on which came last."""
+    return next((item.key for source in op.inputs if (item := source.items.get(key.text))), key)
+
+
 def obstacle(items: Iterable[Item]) -> Item | None:
     """The item that keeps work on these from running. A broken one outranks a skipped one, whichever came first."""
     found = None
@@ -53,6 +58,9 @@ class PerItem(Kind):
 
     def on_step(self, op: Operator, result: Item, step: int) -> None:
         op.give(result)
+
+    def on_tombstone(self, op: Operator, tombstone: Item) -> None:
+        op.give(tombstone)
 
     def on_item(self, op: Operator, source: Input, item: Item) -> None:
         if source.many:
@@ -87,8 +95,9 @@ class PerItem(Kind):
             return
         if len(items) > 1:
             self.seen[key.text] = None
+            key = first_key(op, key)
         if item := obstacle(items):
-            op.give(item.tombstone(key))
+            self.on_tombstone(op, item.tombstone(key))
         else:
             self.on_row(op, key, items)
 

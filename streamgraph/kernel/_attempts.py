@@ -14,6 +14,7 @@ from zlib import crc32
 from streamgraph.contract import NOTHING, Failure, Item, Key
 from streamgraph.kernel import _advice, _questions, _work
 from streamgraph.kernel._commands import Interrupt, Launch
+from streamgraph.kernel._effects import note_effect
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.outcomes import POLICY
@@ -43,7 +44,7 @@ def start(node: Node, work: Work) -> None:
         attempt.reconciling = True
     elif (effect := node.admitted.effects[work.agent]) != "none":
         attempt.external = effect == "external"
-        work.effects = work.effects or (node.name,)
+        note_effect(node, work)
         started.data = {**(started.data or {}), "effect": effect}
     if work.attempts == 1:
         kernel.budgets.activations += 1
@@ -157,6 +158,7 @@ def _on_succeeded(kernel: Kernel, fact: facts.Succeeded) -> None:
     if attempt := kernel.attempts.get(fact.attempt):
         owns_work = _end(attempt, succeeded=True)
         if owns_work and not attempt.overruled:
+            attempt.work.reconciling = False
             _work.settle(attempt.node, attempt.work, "completed", fact.value, None, (attempt.id,), attempt)
             return
         ended = record(attempt, "AttemptDiscarded", value=fact.value, usage=attempt.usage)
@@ -283,7 +285,7 @@ def _on_effect_begun(attempt: Attempt, fact: facts.EffectBegun) -> None:
         _work.withdraw(node, work)
         return
     attempt.external = True
-    work.effects = (*(label for label in work.effects[-19:] if label != node.name), fact.label)
+    note_effect(node, work, fact.label)
     record(attempt, "EffectCommitted", data={"label": fact.label})
 
 

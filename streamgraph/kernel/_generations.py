@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from streamgraph.contract import Ref
 from streamgraph.kernel import _work
+from streamgraph.kernel._effects import effects_with_same_inputs, note_effect
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.kernel._node import Node, Source
 from streamgraph.vocabulary.plans import OperatorSpec
@@ -60,11 +61,13 @@ class History:
             _work.withdraw(self._node, previous)
         donor = (None if previous and previous.invalid else previous) if same else self._moved(work)
         if donor is None:
-            return work, previous.effects if previous else ()
+            return work, (previous.effects if previous else ()) or effects_with_same_inputs(self._node, work)
         donor.parked = False  # One result serves one item: two equal payments are still two.
         work.result, work.messages, work.checkpoint = donor.result, donor.messages, donor.checkpoint
         work.generation, work.attempts, work.runtime_id = donor.generation, donor.attempts, donor.runtime_id
-        work.effects, work.exposed = donor.effects, donor.exposed
+        for label in donor.effects:
+            note_effect(self._node, work, None if label == self._node.name else label)
+        work.exposed = donor.exposed
         return work, donor.effects if donor.exposed else ()
 
     def _moved(self, work: Work) -> Work | None:
@@ -113,7 +116,7 @@ def resume(kernel: Kernel, nodes: list[Node]) -> None:
     kernel.cause = cause
     for node in nodes:
         for work in node.history.running() if node.history else ():
-            if work.state != "running":
+            if work.state not in ("running", "unknown"):
                 _work.withdraw(node, work)
     kernel.quiescence = None
 

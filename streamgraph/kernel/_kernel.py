@@ -18,7 +18,7 @@ from streamgraph.contract import WHOLE, Item, Ref
 from streamgraph.kernel import _attempts, _closing, _controls, _forks
 from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
-from streamgraph.kernel._lifecycle import Attempt
+from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.kernel._node import Node, Source
 from streamgraph.kernel._questions import Doubt, Question
 from streamgraph.kernel._supervision import Supervision
@@ -48,6 +48,7 @@ class Kernel:
         self.status = "running"
         self.ended = False
         self.holding = False  # It is being forked, so it must not close.
+        self.effects: dict[tuple[str, tuple[Ref, ...]], list[tuple[Node, Work]]] = {}  # By agent and arguments.
         self.parents_effects: dict[tuple[str, str | None], tuple[str, ...]] = {}
         self.conclusion: _closing.Conclusion | None = None
         self.quiescence: Record | None = None  # Of the present lull.

@@ -60,7 +60,9 @@ class Node(Source):
     opened_by = 0  # The revision or new generation, if any, that is a cause of all its work.
     started = False  # An agent or a person has been put to work.
     excused = False  # A control took away its readers, and with them the run's interest in its failure.
+    supervisors_own = False  # The supervisor added or redefined it.
     history: History | None = None
+    beats: frozenset[int] = frozenset()  # After how many items its kind's timer has fired.
     overrides: dict[int, Source] | None = None
     advice: tuple[_advice.Advice, ...] = ()
 
@@ -82,6 +84,7 @@ class Node(Source):
         self.inputs: list[Port] = []
         self.open_inputs = len(spec.inputs)
         self.works: dict[str, Work] = {}  # The latest step for each key.
+        self.unwanted: set[str] | None = None  # Keys whose results nobody needs any more.
         self.pending = 0
         self.counts: dict[str, int] = {}
         self.errors: list[Failure] = []  # The first few.
@@ -147,6 +150,25 @@ class Node(Source):
         self.messages.append(message)
         self.kernel.queue.extend((port.feed, message) for port in self.readers if port.edge.take == "messages")
 
+    def keep_time(self) -> None:
+        """A new generation gets its old inputs all at once, so fire its timer where time did before."""
+        if self.generation and self.timer and not self.end and self._arrivals() in self.beats:
+            self.set_timer(None)
+            self.kind.on_timer(self)
+
+    def stop_item(self, request: tuple[Key, int]) -> None:
+        key, self.kernel.cause = request
+        if self.end:
+            return
+        self.unwanted = self.unwanted or set()
+        if key.text not in self.unwanted and self.admitted.kind.strict:
+            self.release_inputs(key)
+        self.unwanted.add(key.text)
+        _work.cancel(self, _work.select(self, key.text), "nothing needs it any more", keep=False)
+
+    def _arrivals(self) -> int:
+        return sum(len(port.items) for port in self.inputs)
+
     # The operator contract.
 
     def run(
@@ -184,6 +206,11 @@ class Node(Source):
     def give(self, item: Item, causes: Sequence[Item] = (), **notes: Any) -> None:
         if self.end:
             return
+        if (
+            self.spec.output and not self.agent_count and item.status == "completed"
+        ):  # An agent's is checked by the host.
+            misfit = self.kernel.verdicts.misfit(item.value, self.spec.output)
+            item = item.failing("invalid_output", misfit) if misfit else item
         if not self.many and self.accepting and item.broken:
             item = Item(WHOLE, "skipped", cause=item.cause)
         item = self._publish(item, causes, notes) if self.many else self._conclude(item, causes=causes, notes=notes)
@@ -230,8 +257,9 @@ class Node(Source):
                 continue
             if key is None:
                 kernel.queue.append((upstream._stop_if_unneeded, kernel.position))
-            elif upstream.needed == 1 and port.edge.take == "results" and port.edge.key is None:
-                kernel.queue.append((upstream._stop_item, (key.text, kernel.position)))
+            elif upstream.needed == 1 and port.edge.take == "results" and port.edge.key is None and port.many:
+                if upstream.admitted.shape.origin == self.admitted.shape.origin:
+                    kernel.queue.append((upstream.stop_item, (key, kernel.position)))
         if key is None:
             self.open_inputs = 0
 
@@ -239,10 +267,12 @@ class Node(Source):
         kernel, cause = self.kernel, self.kernel.cause
 
         def fire() -> None:
-            kernel.cause = cause
+            kernel.cause, self.timer = cause, 0
+            self.beats |= {self._arrivals()}
             self.kind.on_timer(self)
 
         kernel.timers.clear(self.timer)
+        self.timer = 0
         if seconds is not None and not self.end:
             self.timer = kernel.timers.set(kernel.now + seconds, fire, moving=True)
 
@@ -370,7 +400,3 @@ class Node(Source):
             self.kernel.cause = cause
             self.unneeded = True
             self.cancel("nothing needs it any more")
-
-    def _stop_item(self, request: tuple[str, int]) -> None:
-        key, self.kernel.cause = request
-        _work.cancel(self, _work.select(self, key), "nothing needs it any more", keep=False)

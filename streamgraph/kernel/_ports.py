@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def in_order(items: dict[str, Item]) -> list[Item]:
-    return sorted(items.values(), key=lambda item: item.key.order)
+    return sorted(items.values(), key=lambda item: (item.key.order, item.key.text))
 
 
 def unexplained(end: Item | None, items: dict[str, Item]) -> Item | None:
@@ -31,6 +31,7 @@ def unexplained(end: Item | None, items: dict[str, Item]) -> Item | None:
 
 class Port:
     end: Item | None = None
+    _held = 0
     live = True  # Its operator still listens.
     _fault: Item | None = None  # The edge's own first failure, with which it will end.
 
@@ -43,7 +44,7 @@ class Port:
         self.many = many
         self.size = None if many else 1
         self.items: dict[str, Item] = {}
-        self._early: list[tuple[tuple[int, ...], str, Item]] = []
+        self._early: list[tuple[tuple[int, ...], int, Key, Item | None]] = []
         self._awaited: tuple[int, ...] | None = ()
         upstream.readers[self] = None
         upstream.needed += 1
@@ -71,7 +72,7 @@ class Port:
 
     def announce(self, size: int) -> None:
         # Inputs that pair on an explicit key may have different keys, so their sizes say nothing of the pairs.
-        if self.live and self.size is None and self.edge.key is None:
+        if self.live and self.size is None and self.node.admitted.inputs[self.index].origin != "key":
             self.size = size
             self.node.kind.on_size(self.node, self)
 
@@ -97,7 +98,7 @@ class Port:
         if not self.many:
             self._deliver(end)
         while self._early:
-            self._deliver(heapq.heappop(self._early)[2])
+            self._release()
         self.announce(len(self.items))
         if self.live:
             self.size = len(self.items)
@@ -125,6 +126,8 @@ class Port:
             return
         if not self.upstream.many:
             self.announce(len(values))
+        elif not values and self.edge.ordered:
+            self._resequence(item.key, None)
         for key, value in zip(item.key.children(len(values)), values, strict=True):
             self._pass(Item(key, "completed", value, item.cause))
 
@@ -133,13 +136,22 @@ class Port:
         if edge.key is not None:
             item = self._rekey(item, edge.key)
         item = self._filter(item)
-        if not edge.ordered:
+        if edge.ordered:
+            self._resequence(item.key, item)
+        else:
             self._deliver(item)
-            return
-        heapq.heappush(self._early, (item.key.order, item.key.text, item))
+
+    def _resequence(self, key: Key, item: Item | None) -> None:
+        """With no item, the key only takes up its place in the order, as that of an empty list does."""
+        self._held += 1
+        heapq.heappush(self._early, (key.order, self._held, key, item))
         while self._early and self._is_awaited(self._early[0][0]):
-            item = heapq.heappop(self._early)[2]
-            self._awaited = item.key.following
+            self._release()
+
+    def _release(self) -> None:
+        _, _, key, item = heapq.heappop(self._early)
+        self._awaited = key.following
+        if item:
             self._deliver(item)
 
     def _is_awaited(self, order: tuple[int, ...]) -> bool:
@@ -154,7 +166,7 @@ class Port:
 
     def _rekey(self, item: Item, field: str) -> Item:
         text = self.node.text(item.value, field) if item.status == "completed" else None
-        if text and text not in self.items and all(text != held[1] for held in self._early):
+        if text and text not in self.items and all(text != held[2].text for held in self._early):
             return replace(item, key=replace(item.key, text=text))
         # Without a usable key it can pair with nothing, so it goes on under one that no field is likely to hold.
         item = replace(item, key=replace(item.key, text=f"{self.source}[{item.key.text}]"))
@@ -171,10 +183,14 @@ class Port:
 
     def _deliver(self, item: Item) -> None:
         if self.live:
+            while item.key.text in self.items:  # Keys are put together from agents' text, so two can come out alike.
+                item = replace(item, key=replace(item.key, text=f"{item.key.text}'"))
             self.items[item.key.text] = item
             node = self.node
             node.kernel.cause = item.cause
             node.kind.on_item(node, self, item)
+            if node.beats:
+                node.keep_time()
 
 
 def _skip(item: Item) -> Item:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from streamgraph.contract import NOTHING, Failure, Item, Key, Ref
 from streamgraph.kernel import _attempts, _forks, _questions
+from streamgraph.kernel._effects import effects_with_same_inputs
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import Actor, Status
 from streamgraph.vocabulary.records import Record
@@ -25,12 +26,16 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
     fresh, repeated = work, cast(tuple[str, ...], ())
     if node.history:
         work, repeated = node.history.carry_over(work)
+    elif node.supervisors_own:
+        repeated = effects_with_same_inputs(node, work)
     work.earlier = earlier
     node.works[work.key.text] = work
     node.pending += 1
     if work.messages:
         for message in work.messages.values():
             node.publish_message(message)
+    if node.unwanted and work.key.text in node.unwanted:
+        node.kernel.queue.append((node.stop_item, (work.key, node.kernel.cause)))
     if work is not fresh:
         return  # It is under way already.
     if work.result:
@@ -62,9 +67,7 @@ def settle(
     """Record how work went, and tell its kind."""
     kernel = node.kernel
     if work.state != "running" or work.attempt:
-        let_go(node, work)
-        if work.state == "queued":
-            node.flow.dequeue()
+        _leave(node, work)
     work.move("settle")
     if work.step:
         notes["step"] = work.step
@@ -123,9 +126,7 @@ def cancel(node: Node, works: Iterable[Work], why: str, actor: Actor | None = No
 
 def withdraw(node: Node, work: Work) -> None:
     """Drop work without telling its kind."""
-    let_go(node, work)
-    if work.state == "queued":
-        node.flow.dequeue()
+    _leave(node, work)
     work.move("withdraw")
     work.result = None
     if not work.parked:
@@ -138,6 +139,15 @@ def withdraw_all(node: Node) -> list[Key]:
     for work in [*works, *(node.history.running() if node.history else ())]:
         withdraw(node, work)
     return [work.key for work in works]
+
+
+def _leave(node: Node, work: Work) -> None:
+    let_go(node, work)
+    if work.state == "queued":
+        node.flow.dequeue()
+    if work.reconciling:  # Nobody has found out how it went, and now only a user can.
+        error = Failure("cancelled", "it was stopped before its reconcile function could tell")
+        _questions.doubt(node, work, error, node.kernel.cause)
 
 
 def let_go(node: Node, work: Work) -> None:
