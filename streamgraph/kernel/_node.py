@@ -257,9 +257,12 @@ class Node(Source):
                 continue
             if key is None:
                 kernel.queue.append((upstream._stop_if_unneeded, kernel.position))
-            elif upstream.needed == 1 and port.edge.take == "results" and port.edge.key is None and port.many:
-                if upstream.admitted.shape.origin == self.admitted.shape.origin:
-                    kernel.queue.append((upstream.stop_item, (key, kernel.position)))
+            elif (
+                upstream.needed == 1
+                and port.keeps_keys
+                and upstream.admitted.shape.origin == self.admitted.shape.origin
+            ):
+                kernel.queue.append((upstream.stop_item, (key, kernel.position)))
         if key is None:
             self.open_inputs = 0
 

@@ -49,6 +49,10 @@ class Port:
         upstream.readers[self] = None
         upstream.needed += 1
 
+    @property
+    def keeps_keys(self) -> bool:
+        return self.many and self.edge.take == "results" and self.edge.key is None
+
     def in_order(self) -> list[Item]:
         return in_order(self.items)
 
