@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     )
     from streamgraph.vocabulary.errors import (
         BadLimit,
+        BadRecording,
         BadValue,
         Fenced,
         NotPerformed,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
         RetryAfter,
         RunConflict,
         RunFailed,
+        RunImported,
         RunNotFound,
         RunSuspended,
         StoreDamaged,
@@ -81,6 +83,7 @@ __all__ = [
     "Agent",
     "AnswerGate",
     "BadLimit",
+    "BadRecording",
     "BadValue",
     "BlockingContext",
     "Budget",
@@ -119,6 +122,7 @@ __all__ = [
     "Run",
     "RunConflict",
     "RunFailed",
+    "RunImported",
     "RunNotFound",
     "RunSuspended",
     "SetBudget",

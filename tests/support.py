@@ -37,7 +37,8 @@ def crashed_copy(db, run, count, copy):
 def check_replays(db, kinds=()):
     with open_store(db) as store:
         for info in store.runs(archived=None):
-            replay(store, info.id, kinds)
+            if not info.imported:
+                replay(store, info.id, kinds)
 
 
 async def all_records(run, type=None, operator=None):

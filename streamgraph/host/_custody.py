@@ -19,6 +19,7 @@ from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import (
     PlanRejected,
     ReplayDiverged,
+    RunImported,
     RunNotFound,
     RunSuspended,
     StoreDamaged,
@@ -171,6 +172,8 @@ class Custody:
 
         def claim(store: Store) -> RunInfo | None:
             info = store.info(run)
+            if info.imported:
+                raise RunImported(run)
             epoch = store.claim(run)
             info.epoch = epoch or 0
             return info if epoch else None

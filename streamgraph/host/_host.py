@@ -30,7 +30,15 @@ from streamgraph.replay import Fork, Prospect
 from streamgraph.scheduler import Limits
 from streamgraph.values import storable
 from streamgraph.vocabulary.controls import Stop
-from streamgraph.vocabulary.errors import BadLimit, BadValue, PlanRejected, RunSuspended, StoreError, StreamgraphError
+from streamgraph.vocabulary.errors import (
+    BadLimit,
+    BadValue,
+    PlanRejected,
+    RunImported,
+    RunSuspended,
+    StoreError,
+    StreamgraphError,
+)
 from streamgraph.vocabulary.outcomes import RunStatus
 from streamgraph.vocabulary.plans import Budget, Plan
 
@@ -260,7 +268,8 @@ class Host:
 
     async def _prepare_fork(self, parent: str, options: ForkOptions) -> tuple[Fork, Catalog]:
         engine, graph = self._engine, options.get("graph")
-        info = await self._info(parent)
+        if (info := await self._info(parent)).imported:
+            raise RunImported(parent)
         catalog = self._catalog_for(graph) if graph else self._graphs.get(info.graph, self._catalog)
         grants = grants_for(catalog.agents, self._limits, self._workspaces)
         changes, now = changes_of(options, self._plan_of(graph) if graph else None), engine.now()

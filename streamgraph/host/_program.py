@@ -8,7 +8,7 @@ from streamgraph.host._catalog import Annotations, Catalog
 from streamgraph.log import RunInfo, Store
 from streamgraph.replay import started_with
 from streamgraph.values import Fetch, Ref, encode, fingerprint, plain, stow, validator
-from streamgraph.vocabulary.errors import BadValue, RunConflict, Violation
+from streamgraph.vocabulary.errors import BadValue, RunConflict, RunImported, Violation
 from streamgraph.vocabulary.facts import Started
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.plans import Plan
@@ -44,6 +44,8 @@ class Program:
 def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) -> None:
     """Refuse to reuse an id for another plan or input. Code may differ."""
     run = info.id
+    if (stored := store.info(run)).imported:
+        raise RunImported(run)
     old = started_with(store, run)
     fix = f"Use another id, or resume {run!r} as it was started."
 
@@ -53,7 +55,7 @@ def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) ->
     places = _differences(plain(old.plan, store.blob), plain(new.plan, fetch)) if differ(old.plan, new.plan) else {}
     if differ(old.input, new.input):
         places["input"] = "another input"
-    if info.owner not in (None, store.info(run).owner):  # One customer must never be handed another's run.
+    if info.owner not in (None, stored.owner):  # One customer must never be handed another's run.
         places = {"owner": "another owner"}
     if places:
         messages = {path: f"run {run!r} exists, and was started with {what}" for path, what in places.items()}

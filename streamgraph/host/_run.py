@@ -17,7 +17,7 @@ from streamgraph.host._engine import Engine
 from streamgraph.log import RunInfo, Store
 from streamgraph.projections import RecordView, RunProjection, Snapshot, outcome_of, read_records, result_of
 from streamgraph.values import NOTHING, decoder, storable
-from streamgraph.vocabulary.errors import BadValue, RunSuspended, StreamgraphError
+from streamgraph.vocabulary.errors import BadValue, RunImported, RunSuspended, StreamgraphError
 from streamgraph.vocabulary.outcomes import USER, Actor, Delta, Outcome, Receipt
 from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, decode_records
 
@@ -155,6 +155,8 @@ class Run(Generic[T]):
     async def _send(self, body: bytes) -> None:
         """Leave a control in the run's inbox, and wait until it has been taken."""
         engine = self._engine
+        if (await engine.storage.read(lambda store: store.info(self.id))).imported:
+            raise RunImported(self.id)
         letter = await engine.storage.write(lambda store: store.post(self.id, body))
         while True:
             news = engine.listen(self.id)
@@ -205,7 +207,7 @@ class Run(Generic[T]):
                 else:
                     info, page = await engine.storage.read(partial(_page, run=self.id, after=after))
                 if not page:
-                    if info and info.ended is not None:
+                    if info and (info.ended is not None or info.imported):
                         return
                     if info:
                         await self._check_can_go_on(info, news)
@@ -220,6 +222,8 @@ class Run(Generic[T]):
 
     async def _check_can_go_on(self, info: RunInfo, news: asyncio.Future[None]) -> None:
         engine = self._engine
+        if info.imported:
+            raise RunImported(self.id)
         if news.done() or self.id in engine.coordinators:
             return
         if engine.storage.closed:

@@ -46,6 +46,8 @@ def start(node: Node, work: Work) -> None:
         attempt.external = effect == "external"
         note_effect(node, work)
         started.data = {**(started.data or {}), "effect": effect}
+    if node.flow.reported and node.flow.queued > 1:
+        started.data = {**(started.data or {}), "queued": node.flow.queued - 1}
     if work.attempts == 1:
         kernel.budgets.activations += 1
     if node.accounts:

@@ -45,6 +45,11 @@ class RunInfo(msgspec.Struct, kw_only=True):
     """Why its last coordinator could not go on with it."""
     archived: bool = False
 
+    @property
+    def imported(self) -> bool:
+        """Whether it mirrors another tool's recording. That never ends, as it may grow, and nobody coordinates it."""
+        return self.status == "imported"
+
 
 class Append(msgspec.Struct):
     """A frame, and all that becomes durable together with it."""

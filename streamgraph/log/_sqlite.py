@@ -62,7 +62,8 @@ class SqliteStore(Store):
     def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
         # The second look at the hosts spares the runs of one that arrived after the first.
         unheld = self._without_dead_hosts(self._runs.unheld(graphs, self.live_hosts()))
-        return sorted((info for info in unheld if info.coordinator is None), key=lambda info: info.created)
+        orphans = (info for info in unheld if info.coordinator is None and not info.imported)
+        return sorted(orphans, key=lambda info: info.created)
 
     def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
         try:
@@ -127,7 +128,9 @@ class SqliteStore(Store):
         sql = self._db.sql
         with self._db.writing():
             for row in map(self._runs.find, dict.fromkeys(runs)):
-                if row.info.ended is None:
+                if row.info.imported and row.info.coordinator in self.live_hosts():
+                    raise StoreError(f"run {row.info.id!r} is being imported, so nothing was deleted.")
+                if row.info.ended is None and not row.info.imported:
                     raise StoreError(f"run {row.info.id!r} has not ended, so nothing was deleted. Stop it first.")
                 keys = frame_keys(row.number)
                 sql.execute("DELETE FROM frames WHERE key >= ? AND key < ?", (keys.start, keys.stop))

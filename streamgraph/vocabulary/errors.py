@@ -71,6 +71,17 @@ class RunSuspended(StreamgraphError):
     """The run has not ended, but this host cannot go on with it. Its log is intact, so it can be resumed."""
 
 
+class RunImported(StreamgraphError):
+    """The run mirrors another tool's recording."""
+
+    def __str__(self) -> str:
+        return f"run {self.args[0]!r} was imported from a recording, so it can only be read"
+
+
+class BadRecording(StreamgraphError):
+    """Another tool's recording cannot be imported."""
+
+
 class ReplayDiverged(StreamgraphError):
     """The logged inputs no longer give the logged records."""
 

@@ -2,6 +2,9 @@
 
 A run's records have consecutive positions from 1, and that is their only order. Everything that reads a run reads
 these alone. `key` is None for a single-valued operator. `attempt` counts from 1 within one piece of work.
+
+In an imported run, any record may have the data `source` (the recording's id for it) and `time` (the true time where
+it had to be raised so as not to fall, or None if unknown), and what the recording does not say is left out.
 """
 
 from typing import Any, Literal
@@ -22,7 +25,7 @@ RecordType = Literal[
     "RunClosing",  # status; error?
     "RunEnded",  # status; value?; error?; usage. data: failures, unknown_outcomes, results (operators), revision
     # An attempt. Every later record of it has its OperatorStarted as first cause.
-    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile, effect
+    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile, effect, queued
     "MessageProduced",  # value. data: message (its key)
     "ProgressUpdated",  # data: done?, total?, message?
     "UsageReported",  # usage: an increment; these sum to the run's total. data?: model. No operator: the supervisor's.
@@ -57,7 +60,7 @@ RecordType = Literal[
     "OperatorSkipped",
     "OperatorBlocked",
     "GenerationStarted",  # The operator starts afresh: its earlier outputs no longer count. data: generation
-    # Waits. One lasts until the operator's next start, wait or end.
+    # Waits. One lasts until the operator's next wait, its end, or a start that has nothing `queued` behind it.
     "ResourceWaiting",  # data: reason (permit, rate, cooldown, budget, paused, backpressure, backlog), resource?,
     #                     holders?, until?
     "BackpressureApplied",  # operator: the one whose buffer is full. data: version, upstream
