@@ -55,7 +55,8 @@ class Storage:
     async def read(self, job: Callable[[Store], T]) -> T:
         """Handles outlive their host, so this works after `close` too."""
         if self.closed:
-            return await asyncio.to_thread(self.read_apart, job)
+            with contextlib.closing(Threads("read")) as threads:
+                return await threads.call(self.read_apart, job)
         return await self._reading.call(job, self._reader)
 
     def read_apart(self, job: Callable[[Store], T]) -> T:
