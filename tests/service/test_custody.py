@@ -270,3 +270,19 @@ async def test_a_request_that_is_cancelled_as_it_resumes_a_run_does_not_strand_i
         await asyncio.sleep(1)
         run = await host.get("r")
         assert (await run.snapshot()).suspended or await asyncio.wait_for(until(run, "RunResumed"), 1)
+
+
+async def test_two_versions_of_a_graph_serve_the_runs_of_both(db):
+    async with sg.Host(db) as host:
+        await host.start(gated(echo), "x", id="old")
+        await host.start(gated(shout), "x", id="new")
+    async with sg.Host(db, graphs=[gated(echo), gated(shout)]) as host:
+        assert [await approved(await host.get(id)) for id in ("old", "new")] == ["x", "X"]
+
+
+async def test_a_mistyped_status_or_id_is_an_error_and_not_an_empty_answer(db):
+    async with sg.Host(db) as host:
+        with pytest.raises(sg.BadValue, match="runing"):
+            await host.runs(status="runing")
+        with pytest.raises(sg.BadValue, match="id"):
+            await host.get(None)

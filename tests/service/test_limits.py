@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 from service.parts import Gauge, fan, items, waits
-from support import all_records, commits, now, until
+from support import all_records, commits, crashed_copy, now, until
 
 import streamgraph as sg
 from streamgraph.testing import virtual_time
@@ -281,3 +281,22 @@ async def test_long_calls_do_not_crowd_quick_ones_out_of_a_pool_that_also_has_a_
             await host.start(fan(agent, needs={"model": 1}), items(400), owner=owner)
         await asyncio.sleep(120)
     assert slow.peak["all"] == 2 and len(quick.starts) > 200
+
+
+@virtual_time
+async def test_a_cool_down_survives_a_crash_just_after_the_refusal(db, tmp_path):
+    gauge = Gauge()
+
+    async def call(ctx: sg.Context, item):
+        if (item, ctx.attempt) == (0, 1):
+            raise sg.RetryAfter(30)
+        with gauge.holding():
+            return item
+
+    g, limits = fan(call, needs={"model": 1}), {"model": 1}
+    async with sg.Host(db, limits=limits) as host:
+        await until(await host.start(g, items(5), id="r"), "AttemptFailed")
+        copy = crashed_copy(db, "r", commits(db, "r"), tmp_path / "crashed.db")
+    async with sg.Host(copy, limits=limits, graphs=[g]) as host:
+        assert await finish(await host.get("r")) == [items(5)]
+    assert gauge.starts[0] == pytest.approx(30, abs=0.01)
