@@ -132,7 +132,7 @@ class Kernel:
             self._settle()
 
     def _on_started(self, fact: facts.Started) -> None:
-        self.start = fact
+        self.start, self.holding = fact, fact.held
         topology = self.topology
         data = {"graph": topology.plan.name, "budget": self.budgets.run.terms}
         started = self.record("RunStarted", value=fact.input, data=data, actor=USER)

@@ -26,6 +26,7 @@ class Started(_Fact, tag=0):
     context: bytes
     nonce: str
     kinds: dict[str, int]  # The version of each kind that the plan uses.
+    held: bool = False  # As by `Held`, which cannot come first.
 
 
 class Suspended(_Fact, tag=1):
