@@ -9,12 +9,14 @@ from graphs.helpers import (
     apply,
     broken,
     end_of,
+    failing_on,
     gather,
     later,
     noting,
     recorded,
     refusal,
     running,
+    same,
     sleepy,
     starts,
     took,
@@ -194,3 +196,66 @@ async def test_batches_that_were_closed_by_quiet_keep_their_results(db):
         await apply(run, sg.RetryOperator(operator="digest"))
         await run.result()
     assert sent == [["a"], ["b"], ["b"]]
+
+
+@virtual_time
+async def test_equal_items_are_separate_effects_and_each_keeps_its_result(db):
+    g, paid = held_open(), []
+    g.output = g.map("pay", noting(paid, effect="external"), g.input.items)
+    async with running(db, g, [5, 5]) as run:
+        await later(run)
+        await apply(run, sg.ReplaceInput(value=[5, 5, 6]))
+        assert await run.result() == paid == [5, 5, 6]
+
+
+@virtual_time
+async def test_a_refusal_to_repeat_an_effect_cannot_be_retried_away(db):
+    g, paid = held_open(), []
+    g.task("pay", noting(paid, effect="external"), g.input)
+    async with running(db, g, 5) as run:
+        await later(run)
+        for control in (sg.ReplaceInput(value=6), sg.InvalidateResult(operator="pay"), sg.ReplaceInput(value=7)):
+            await apply(run, control, "supervisor")
+            await answer(run, "reject")
+        await run.result()
+    assert paid == [5]
+
+
+@virtual_time
+async def test_accepted_failures_stay_accepted_when_the_inputs_are_the_same(db):
+    g = held_open()
+    g.output = g.task("all", same, g.map("pick", failing_on(2), g.task("sort", lambda it: sorted(it), g.input).items))
+    async with running(db, g, [1, 2]) as run:
+        await later(run)
+        await apply(run, sg.AcceptPartialResult(operator="pick"))
+        await apply(run, sg.ReplaceInput(value=[2, 1]))
+        assert await run.result() == [1]
+
+
+@virtual_time
+async def test_a_message_is_not_acted_on_twice_across_generations(db):
+    async def talk(ctx, words):
+        for word in words:
+            await ctx.emit(word)
+
+    g, sent = held_open(), []
+    g.output = g.map("send", noting(sent, effect="external"), g.task("talk", talk, g.input).messages)
+    async with running(db, g, ["a", "b"]) as run:
+        await later(run)
+        await apply(run, sg.ReplaceInput(value=["c", "a"]))
+        assert await run.result() == ["c", "a"]
+    assert sent == ["a", "b", "c"]
+
+
+@virtual_time
+async def test_a_fired_quorum_keeps_its_values_when_another_input_is_redone(db):
+    g, calls = held_open(), []
+    early = g.task("early", after(1, "early"))
+    late = g.task("late", after(5, "late"))
+    g.task("reader", gather, early, late)
+    g.output = g.task("next", noting(calls), g.quorum("first", early, late, k=1))
+    async with running(db, g) as run:
+        await later(run, 10)
+        await apply(run, sg.InvalidateResult(operator="late"))
+        await run.result()
+    assert calls == [["early"]]

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 import pytest
-from graphs.helpers import after, broken, failing_on, gather, recorded, result_of, same, sleepy
+from graphs.helpers import after, apply, broken, failing_on, gather, later, recorded, result_of, running, same, sleepy
 from support import check_replays, commits, crashed_copy
 
 import streamgraph as sg
@@ -76,3 +76,32 @@ async def test_a_crash_after_any_commit_changes_nothing(db, name):
         assert await result_of(copy, g, [3, 1, 2]) == expected, count
         assert work_done(copy) == work_done(db), count
         check_replays(copy)
+
+
+@virtual_time
+async def test_no_crash_makes_approved_external_work_happen_twice(db):
+    async def pay(ctx, amount):
+        ledger.append(amount)
+        await asyncio.sleep(1)
+        return amount
+
+    async def look_up(amount):
+        if amount not in ledger:
+            raise sg.NotPerformed
+        return amount
+
+    async def approve_all(path):
+        async with running(path, g, [1, 2]) as run:
+            for gate in (await later(run)).gates:
+                await apply(run, sg.AnswerGate(gate=gate.id, decision="approve"))
+            return await run.result()
+
+    g, ledger = sg.Graph("g"), []
+    g.output = g.map("pay", sg.agent(pay, effect="external", reconcile=look_up), g.gate("ask", g.input.items))
+    await approve_all(db)
+    for count in range(1, commits(db, "r")):
+        for reached_the_bank in (False, True):
+            copy = crashed_copy(db, "r", count, db.with_name(f"{count} {reached_the_bank}.db"))
+            known = recorded(copy, "OperatorStarted" if reached_the_bank else "ItemCompleted", "pay")
+            ledger[:] = [int(each["key"]) + 1 for each in known]
+            assert await approve_all(copy) == sorted(ledger) == [1, 2], count

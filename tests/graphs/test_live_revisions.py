@@ -9,12 +9,14 @@ from graphs.helpers import (
     broken,
     end_of,
     ended,
+    failing_on,
     later,
     noting,
     recorded,
     refusal,
     running,
     same,
+    sleepy,
     starts,
     took,
 )
@@ -264,3 +266,20 @@ def test_no_sequence_of_revisions_widens_authority_or_changes_history(tmp_path_f
     assert end.budget["tokens"] <= 1000
     assert all(shipped.count(value) <= approved.count(value) + approved.count([value]) for value in shipped)
     check_replays(db)
+
+
+@virtual_time
+async def test_a_late_reader_gets_the_items_that_a_quorum_had_stopped(db):
+    g = sg.Graph("g")
+    g.task("hold", after(100, 1))
+    g.quorum(
+        "first",
+        g.map("quick", failing_on(2), g.input.items),
+        g.map("thorough", sleepy, g.input.items),
+        k=1,
+        per_key=True,
+    )
+    async with running(db, g, [9, 2], host=HOST) as run:
+        await later(run, 5)
+        await apply(run, revise(add=[task("all", "same", "thorough")], output="all"))
+        assert await run.result() == [9, 2]

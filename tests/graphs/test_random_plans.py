@@ -1,4 +1,4 @@
-"""Whatever admission lets through comes to an end, and no control widens authority or changes history."""
+"""Whatever admission lets through comes to an end, under random controls and across a restart."""
 
 import asyncio
 import random
@@ -20,11 +20,11 @@ KINDS = {
     "all_settled": [{}, {"per_key": True}],
     "quorum": [{"k": 1}, {"k": 2, "where": LONG}, {"k": 2, "agree_on": "size"}, {"k": 1, "per_key": True}],
     "accumulate": [{}, {"count": 2}, {"quiet": 1}, {"until": LONG}],
-    "route": [{"branches": {"a": LONG, "b": None}, "default": "b", "agent": None}, {"branches": ["a", "b"], "agent": "choose"}],
+    "route": [{"branches": {"a": LONG}, "default": "b", "agent": None}, {"branches": ["a", "b"], "agent": "choose"}],
     "loop": [{"max_rounds": 2}, {"until": LONG, "max_rounds": 2, "on_max_rounds": "fail"}],
     "verify": [{"agent": "judge"}],
     "gate": [{}, {"deadline": 2}, {"deadline": 2, "default": "approve"}],
-}  # fmt: skip
+}
 SETTINGS = [
     *({"on_failure": policy} for policy in ("partial", "partial", "fail_fast")),
     *({"retry": 1}, {"timeout": 1.5}, {"max_failures": 1}, {"effect": "external"}, {"effect": "idempotent"}),
@@ -129,16 +129,32 @@ async def run_random_plan(seed, controls):
     luck = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder, "runs.db")
-        async with sg.Host(db, agents=AGENTS, limits={"concurrency": luck.choice([1, 1, 4])}) as host:
+        host = sg.Host(db, agents=AGENTS, limits={"concurrency": luck.choice([1, 1, 4])}, shutdown_grace=0)
+        async with host:
             run, operators = await start_random_plan(host, luck)
             for serial in range(controls):
                 await asyncio.sleep(luck.choice([0, 0.5, 2]))
                 await run.control(random_control(luck, operators, serial), actor=luck.choice(["user", "supervisor"]))
-            end = await attend(run, luck)
+            await asyncio.sleep(luck.choice([0, 1, 3]))
+        async with host:
+            end = await attend(await host.resume("r"), luck)
         assert not end.error or end.error.code != "stuck", end.error
         assert all(operator.ended for operator in end.operators.values())
         assert not [each for each in recorded(db, "OperatorCancelled") if "nothing can move" in str(each["error"])]
+        check_no_external_work_reran_unasked(recorded(db))
         check_replays(db)
+
+
+def check_no_external_work_reran_unasked(records):
+    in_doubt = set()
+    for record in records:
+        work = (record["operator"], record["key"])
+        if record["type"] == "OutcomeUnknown":
+            in_doubt.add(work)
+        elif record["type"] in ("OutcomeResolved", "GateAnswered"):
+            in_doubt.discard(work)
+        elif record["type"] == "OperatorStarted":
+            assert work not in in_doubt, record
 
 
 @settings(max_examples=40)
