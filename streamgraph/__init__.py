@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from streamgraph.host import Host, Run
     from streamgraph.projections import RecordView, Snapshot
     from streamgraph.projections import open_runs as open
-    from streamgraph.runtimes import Agent, BlockingContext, Context, agent
+    from streamgraph.runtimes import Agent, BlockingContext, Context, Runtime, agent
     from streamgraph.supervisor import Turn
     from streamgraph.vocabulary.controls import (
         AcceptPartialResult,
@@ -125,6 +125,7 @@ __all__ = [
     "RunImported",
     "RunNotFound",
     "RunSuspended",
+    "Runtime",
     "SetBudget",
     "Snapshot",
     "Stop",

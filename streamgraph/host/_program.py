@@ -20,6 +20,7 @@ class Program:
         self.catalog = catalog
         self.topology = admit(plan, grants, catalog.kinds)
         for name in {name: None for spec in plan.operators for name in spec.agents}:
+            catalog.agents[name].check_ready()
             call = catalog.agents[name].call
             _ = call.decoders, call.check_result  # An annotation that nothing can fit is refused now, not mid-run.
         self.annotations = Annotations(catalog, plan.operators)

@@ -96,7 +96,7 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
     for node in nodes:
         admitted = kernel.topology.operators[node.name]
         if admitted.spec is not node.spec:
-            node.overrides, node.flow.priority = None, admitted.spec.priority
+            node.overrides, node.accepted, node.flow.priority = None, False, admitted.spec.priority
             if node.history and _substance(admitted.spec) != _substance(node.spec):
                 node.history.invalidate()
         node.generation += 1
@@ -169,7 +169,7 @@ def revivals(kernel: Kernel, nodes: list[Node]) -> list[Node]:
     while stack:
         for edge in kernel.topology.operators[stack.pop().name].spec.inputs:
             source = kernel.nodes.get(edge.source)
-            if source and source.unneeded and source not in known:
+            if source and (source.unneeded or source.unwanted) and source not in known:
                 known.add(source)
                 found.append(source)
                 stack.append(source)

@@ -60,6 +60,7 @@ class Node(Source):
     opened_by = 0  # The revision or new generation, if any, that is a cause of all its work.
     started = False  # An agent or a person has been put to work.
     excused = False  # A control took away its readers, and with them the run's interest in its failure.
+    accepted = False  # A control has accepted failures among its items, which later generations will meet again.
     supervisors_own = False  # The supervisor added or redefined it.
     history: History | None = None
     beats: frozenset[int] = frozenset()  # After how many items its kind's timer has fired.
@@ -78,7 +79,7 @@ class Node(Source):
         self.options = admitted.options
         self.many = admitted.shape.many
         self.agent_count = len(admitted.effects)
-        self.partial = admitted.on_failure == "partial"
+        self.partial = admitted.on_failure == "partial" or self.accepted
         self.accepting = False
         self.unneeded = False  # It was cancelled for that reason, so it can be revived.
         self.inputs: list[Port] = []
@@ -374,6 +375,7 @@ class Node(Source):
     def retire(self) -> None:
         """Stop listening and waiting, at the end of a generation."""
         kernel = self.kernel
+        self.accepted |= self.accepting
         for port in self.inputs:
             port.shut()
         if self.timer:

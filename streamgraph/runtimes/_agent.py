@@ -153,6 +153,9 @@ class Agent(Generic[P, R]):
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         return self.function(*arguments, **keywords)
 
+    def check_ready(self) -> None:
+        """Called before a run that uses it starts. Raise `StreamgraphError` to say what must be set or installed."""
+
     # Annotations are read late, as they may name classes that are defined further down the user's module.
     @cached_property
     def call(self) -> Call:

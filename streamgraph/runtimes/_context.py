@@ -129,6 +129,16 @@ class _Briefing:
         return self._node.spec.objective
 
     @property
+    def sources(self) -> tuple[str, ...]:
+        """The operators that its operator's inputs come from."""
+        return tuple(edge.source for edge in self._node.spec.inputs)
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema that the plan demands of its result."""
+        return self._node.spec.output if self._work.agent == self._node.agent_count - 1 else None
+
+    @property
     def tools(self) -> tuple[str, ...]:
         """The tools that the plan grants it."""
         return self._session.tools

@@ -1,0 +1,52 @@
+"""The contract between the engine and an agent runtime, such as a model loop, a child process or a cluster.
+
+| the engine asks | the adapter |
+|---|---|
+| start | has `run` called, once for each attempt |
+| facts | reports through the `Context`: messages, tool calls, usage, deltas, effects, checkpoints |
+| advise | reads `ctx.advice()` wherever it can take guidance |
+| cancel | gets `CancelledError`, and lets it pass only once its work has really stopped |
+| resume | finds `ctx.restore()` and `ctx.runtime_id` as an earlier attempt left them |
+| reattach | overrides `reattach`, if work that may have had an effect can outlive its attempt |
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from streamgraph.runtimes._agent import Agent
+from streamgraph.runtimes._context import Context
+from streamgraph.vocabulary.plans import Effect
+
+
+class Runtime(Agent[..., Any], ABC):
+    """Subclass this for an adapter. An instance is an agent, and goes wherever a function does."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        description: str = "",
+        effect: Effect = "none",
+        tools: Iterable[str] = (),
+        requires_gate: bool = False,
+        unpriced: bool = False,
+    ) -> None:
+        super().__init__(
+            self.run,
+            description=description,
+            effect=effect,
+            tools=tools,
+            requires_gate=requires_gate,
+            unpriced=unpriced,
+            reconcile=None if type(self).reattach is Runtime.reattach else self.reattach,
+        )
+        self.__name__ = name
+
+    @abstractmethod
+    async def run(self, ctx: Context, *inputs: Any) -> Any:
+        """Do one attempt, and return its result. Raise `RetryAfter` when rate limited."""
+
+    async def reattach(self, ctx: Context, *inputs: Any) -> Any:
+        """Find the work that `ctx.runtime_id` names and return its result, or raise `NotPerformed` if it never began."""
+        raise NotImplementedError
