@@ -85,7 +85,7 @@ def _only_background_moves(kernel: Kernel) -> bool:
 def _waiting_for(kernel: Kernel) -> list[str]:
     awaited = {"outcome"} if any(not each.node.spec.detached for each in kernel.doubts.values()) else set()
     if kernel.unsettled:
-        awaited |= {_REASONS[hold] for hold in set(kernel.held.values()) if hold in _REASONS}
+        awaited |= {_REASONS[hold] for node, hold in kernel.held.items() if hold in _REASONS and not node.in_background}
         if kernel.questions:
             awaited.add("gate")
         if kernel.doubts:
@@ -96,7 +96,7 @@ def _waiting_for(kernel: Kernel) -> list[str]:
 
 
 def _shortfall(kernel: Kernel) -> Failure | None:
-    starved = (node for node, hold in kernel.held.items() if hold == "budget" and not node.spec.detached)
+    starved = (node for node, hold in kernel.held.items() if hold == "budget" and not node.in_background)
     return next(filter(None, map(kernel.budgets.shortfall, starved)), None)
 
 
