@@ -11,14 +11,16 @@ from typing import Any
 import msgspec
 
 from streamgraph.log import RunInfo
-from streamgraph.projections._operator import NO_USAGE, OperatorFold
+from streamgraph.projections._operator import NO_USAGE, OperatorFold, time_of
 from streamgraph.projections._plan import PlanFold
 from streamgraph.projections._records import controls_of
 from streamgraph.projections._snapshot import (
+    IMPORTED,
     ControlSummary,
     Gate,
     HeldBudget,
     OperatorSnapshot,
+    Parent,
     PartialReport,
     Snapshot,
     SupervisorSnapshot,
@@ -49,6 +51,9 @@ class RunProjection:
         self._plan = PlanFold(fetch)
         self._operators: defaultdict[str | None, OperatorFold] = defaultdict(OperatorFold)
         self._graph = ""
+        self._parent: Parent | None = None
+        self._imported = False
+        self._flags_failures = True
         self._budget: Data = {}
         self._started: float | None = None
         self._updated: float | None = None
@@ -87,17 +92,20 @@ class RunProjection:
         """An independent copy of the state. Without `info`, only the records can tell whether the run is suspended."""
         end = self._closing if self._closing and self._closing.type == "RunEnded" else None
         suspended = end is None and (self._suspended if info is None else not (info.coordinator or info.ended))
+        suspended = suspended and not self._imported
+        live_status = IMPORTED if self._imported else "closing" if self._closing else "running"
         usage = sum((each.usage for each in self._operators.values() if each.usage != NO_USAGE), NO_USAGE)
         return Snapshot(
             id=self.run_id,
             graph=self._graph,
-            status=(end and end.status) or ("closing" if self._closing else "running"),
+            status=(end and end.status) or live_status,
+            parent=self._parent,
             suspended=suspended,
             parked=info.parked if info and suspended else None,
             position=self.position,
             revision=self._plan.revision,
             started=self._started,
-            updated=self._updated,
+            updated=self._updated or None,  # A recording without times stays at zero.
             ended=end.time if end else None,
             error=self._closing.error if self._closing else None,
             output=self._value(end) if end else None,
@@ -120,7 +128,10 @@ class RunProjection:
             for record in reversed(records)
         }
         specs = self._plan.operators.items()
-        shared = {name: self._operators[name].snapshot(spec, questions.get(name)) for name, spec in specs}
+        if self._imported:
+            shared = {name: self._operators[name].imported_snapshot(spec) for name, spec in specs}
+        else:
+            shared = {name: self._operators[name].snapshot(spec, questions.get(name)) for name, spec in specs}
         return _unpack_operators(_pack(shared))
 
     def _supervisor_snapshot(self) -> SupervisorSnapshot | None:
@@ -130,15 +141,20 @@ class RunProjection:
         return msgspec.structs.replace(self._supervisor, agent=supervision.get("agent"), usage=usage)
 
     def _totals(self, usage: Usage) -> Totals:
+        folds = self._operators.values()
+        knows_tokens = usage.tokens or not self._imported
+        knows_failures = self._flags_failures and (not usage.tool_calls or any(each.tools_recorded for each in folds))
         return Totals(
             operators=len(self._plan.operators),
             tool_calls=usage.tool_calls,
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
-            tokens=usage.tokens,
-            usd=usage.usd,
-            attempts=sum(each.attempts for each in self._operators.values()),
-            failures=sum(each.failures for each in self._operators.values()),
+            failed_tool_calls=sum(each.failed_tool_calls for each in folds) if knows_failures else None,
+            input_tokens=usage.input_tokens if knows_tokens else None,
+            output_tokens=usage.output_tokens if knows_tokens else None,
+            cached_input_tokens=usage.cached_tokens if knows_tokens else None,
+            tokens=usage.tokens if knows_tokens else None,
+            usd=usage.usd if usage.usd or not self._imported else None,
+            attempts=sum(each.attempts for each in folds),
+            failures=sum(each.failures for each in folds),
         )
 
     def _value(self, record: Record) -> Any:
@@ -168,7 +184,11 @@ class RunProjection:
         return ControlSummary(record.position, record.time, actor, controls, receipt.applied, receipt.reason)
 
     def _on_start(self, record: Record, data: Data) -> None:
-        self._started, self._graph, self._budget = record.time, data["graph"], dict(data.get("budget") or {})
+        self._started, self._graph, self._budget = time_of(record), data["graph"], dict(data.get("budget") or {})
+        self._imported, self._flags_failures = IMPORTED in data, data.get("flags_failures", True)
+
+    def _on_fork(self, record: Record, data: Data) -> None:
+        self._parent = Parent(data["parent"], data["position"])
 
     def _on_plan(self, record: Record, data: Data) -> None:
         self._plan.apply(record)
@@ -229,6 +249,7 @@ class RunProjection:
         "PlanRevised": _on_plan,
         "RunSuspended": _on_handover,
         "RunResumed": _on_handover,
+        "RunForked": _on_fork,
         "RunClosing": _on_closing,
         "RunEnded": _on_closing,
         "GateOpened": _on_gate_opened,

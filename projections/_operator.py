@@ -15,6 +15,14 @@ from streamgraph.vocabulary.outcomes import Failure, Usage
 from streamgraph.vocabulary.records import Record, RecordType
 
 NO_USAGE = Usage()
+# Any other wait still holds for the items that are queued behind the one that starts.
+_OVER_AT_A_START = ("retry", "supervisor", "paused", "cooldown")
+
+
+def time_of(record: Record) -> float | None:
+    """When it happened. An imported record says so apart if that was out of order, or is unknown."""
+    time: float | None = record.data.get("time", record.time) if record.data else record.time
+    return time
 
 
 class OperatorFold:
@@ -23,6 +31,9 @@ class OperatorFold:
         self.attempts = 0
         self.messages = 0
         self.usage = NO_USAGE
+        self.tools_recorded = False
+        self.failed_tool_calls = 0
+        self.runtime_id: str | None = None
         self.paused = False
         self.running: dict[int, Attempt] = {}
         self._wanted: dict[str | None, Attempt] = {}  # By key: the running attempts that are not stopping.
@@ -65,7 +76,15 @@ class OperatorFold:
             error=self.error,
             started=self.started,
             ended=self.ended,
+            runtime_id=self.runtime_id,
         )
+
+    def imported_snapshot(self, spec: dict[str, Any]) -> OperatorSnapshot:
+        """A recording that shows no end does not show that the work goes on."""
+        snapshot = self.snapshot(spec, None)
+        snapshot.status, snapshot.running, snapshot.description = self.status or "unknown", [], spec.get("description")
+        snapshot.unknown = tuple(name for name in ("tokens", "usd") if not getattr(self.usage, name))
+        return snapshot
 
     def _live_status(self, wait: Wait | None) -> str:
         if any(attempt.status == "running" for attempt in self.running.values()):
@@ -78,9 +97,10 @@ class OperatorFold:
         attempt = Attempt(record.position, record.key, record.attempt, record.time, record.time)
         self.running[record.position] = self._wanted[record.key] = attempt
         self.attempts += 1
-        self.wait = None
+        if self.wait and (self.wait.reason in _OVER_AT_A_START or not (record.data or {}).get("queued")):
+            self.wait = None
         if self.started is None:
-            self.started = record.time
+            self.started = time_of(record)
 
     def _on_activity(self, record: Record) -> Attempt | None:
         if attempt := self.running.get(record.causes[0]) if record.causes else None:
@@ -99,6 +119,16 @@ class OperatorFold:
     def _on_usage(self, record: Record) -> None:
         self._on_activity(record)
         self.usage += record.usage or NO_USAGE
+
+    def _on_tool(self, record: Record) -> None:
+        self._on_activity(record)
+        self.tools_recorded = True
+        self.failed_tool_calls += record.status == "failed"
+
+    def _on_identified(self, record: Record) -> None:
+        self.runtime_id = (record.data or {})["id"]
+        if attempt := self._on_activity(record):
+            attempt.runtime_id = self.runtime_id
 
     def _on_attempt_wait(self, record: Record) -> None:
         if (attempt := self._on_activity(record)) and attempt.status != "stopping":
@@ -133,13 +163,16 @@ class OperatorFold:
         for attempt in self.running.values():
             attempt.status = "stopping"
         self._wanted.clear()
-        self.status, self.ended = TERMINAL_STATUS[record.type], record.time
+        self.status, self.ended = TERMINAL_STATUS[record.type], time_of(record)
         self.error = record.error or self.error
         self.items = {status: count for status, count in (record.data or {}).get("items", {}).items() if count}
 
     def _on_generation(self, record: Record) -> None:
-        self.generation = (record.data or {})["generation"]  # Running attempts go on: it may still want them.
+        data, started = record.data or {}, self.started
+        self.generation = data["generation"]  # Running attempts go on: it may still want them.
         self._start_afresh()
+        if data.get("continued"):
+            self.started = started
 
     def _on_wait(self, record: Record) -> None:
         self.wait = msgspec.convert({**(record.data or {}), "since": record.time}, Wait)
@@ -158,6 +191,9 @@ class OperatorFold:
         "MessageProduced": _on_message,
         "ProgressUpdated": _on_progress,
         "UsageReported": _on_usage,
+        "ToolCalled": _on_tool,
+        "ToolReturned": _on_tool,
+        "RuntimeIdentified": _on_identified,
         "CheckpointSaved": _on_activity,
         "EffectCommitted": _on_activity,
         "MilestoneReached": _on_activity,

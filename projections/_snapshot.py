@@ -7,6 +7,12 @@ import msgspec
 from streamgraph.projections._json import as_json
 from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
 
+IMPORTED = "imported"
+"""The status of a run that was made from another tool's recording."""
+
+# The fields of a `Usage` that each unknown leaves without meaning.
+_FIELDS = {"tokens": ("tokens", "input_tokens", "output_tokens", "cached_tokens"), "usd": ("usd",)}
+
 
 class Attempt(msgspec.Struct, gc=False):
     """An attempt that has started and not ended."""
@@ -20,6 +26,8 @@ class Attempt(msgspec.Struct, gc=False):
     status: str = "running"
     """running; waiting, for a person or for room downstream; or stopping, once its work was cancelled."""
     progress: dict[str, Any] | None = None
+    runtime_id: str | None = None
+    """The runtime's own id for the work."""
 
 
 class Wait(msgspec.Struct, frozen=True):
@@ -42,7 +50,8 @@ class OperatorSnapshot(msgspec.Struct, kw_only=True):
     """Its edges, each with at least `from`."""
     generation: int
     status: str
-    """pending, waiting, running, paused, completed, failed, cancelled, skipped or blocked."""
+    """pending, waiting, running, paused, completed, failed, cancelled, skipped or blocked; or unknown, in a recording
+    that does not show its end."""
     items: dict[str, int]
     """How many of this generation's items have each status."""
     expected: int | None
@@ -61,6 +70,11 @@ class OperatorSnapshot(msgspec.Struct, kw_only=True):
     started: float | None
     ended: float | None
     """The time of its result, or of whatever else ended it."""
+    runtime_id: str | None = None
+    """The latest that any of its attempts reported."""
+    description: str | None = None
+    unknown: tuple[str, ...] = ()
+    """What a recording does not say of its usage: tokens, usd. Their zeros mean nothing, and are null in JSON."""
 
 
 class Gate(msgspec.Struct, kw_only=True):
@@ -127,23 +141,34 @@ class ControlSummary(msgspec.Struct):
 
 
 class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    """A figure is None if the records do not say."""
+
     operators: int
     tool_calls: int
-    failed_tool_calls: int = 0
-    input_tokens: int
-    output_tokens: int
-    tokens: int
-    usd: float
+    failed_tool_calls: int | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_input_tokens: int | None
+    tokens: int | None
+    usd: float | None
     attempts: int
     failures: int
     """Failed items and operators, absorbed or not. An attempt that was retried is not one."""
+
+
+class Parent(msgspec.Struct, frozen=True):
+    """The run that a fork goes on from, and the last position that they share."""
+
+    id: str
+    position: int
 
 
 class Snapshot(msgspec.Struct, kw_only=True):
     id: str
     graph: str
     status: str
-    """running, closing, or how it ended."""
+    """running, closing, imported, or how it ended."""
+    parent: Parent | None
     suspended: bool
     """It has not ended, and no live host coordinates it."""
     parked: str | None
@@ -170,4 +195,7 @@ class Snapshot(msgspec.Struct, kw_only=True):
 
     def as_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = as_json(self)
+        for owner in (fields, *fields["operators"].values()):
+            unknowns = owner.get("unknown", [name for name in _FIELDS if fields["totals"][name] is None])
+            owner["usage"].update((field, None) for unknown in unknowns for field in _FIELDS[unknown])
         return fields

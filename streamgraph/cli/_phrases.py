@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamgraph.cli._text import command, count, duration, moment, place, value_text
-from streamgraph.projections import OperatorSnapshot, Snapshot, Wait
+from streamgraph.projections import OperatorSnapshot, Snapshot, Totals, Wait
 from streamgraph.vocabulary.outcomes import Usage
 
 _WAITS = {
@@ -36,13 +36,27 @@ def run_status(snapshot: Snapshot) -> str:
 
 
 def summary(snapshot: Snapshot, now: float) -> str:
-    totals = snapshot.totals
+    totals, imported = snapshot.totals, snapshot.status == "imported"
     return listing(
-        duration((snapshot.ended or now) - (snapshot.started or now)),
-        count(totals.attempts, "attempt"),
+        snapshot.started is not None and duration((snapshot.ended or now) - snapshot.started),
+        count(totals.operators, "agent") if imported else count(totals.attempts, "attempt"),
         totals.failures and count(totals.failures, "failure"),
         spending(snapshot.usage),
+        totals.failed_tool_calls and count(totals.failed_tool_calls, "failed tool call"),
     )
+
+
+def token_counts(totals: Totals) -> str:
+    if totals.tokens is None:
+        return "unknown"
+    counts = {"input": totals.input_tokens, "cached input": totals.cached_input_tokens, "output": totals.output_tokens}
+    return listing(*(f"{number:,} {name}" for name, number in counts.items() if number))
+
+
+def origin(operator: OperatorSnapshot) -> str:
+    """What an imported agent is, and who started it."""
+    links = (f"from {edge['from']}{' (inferred)' if edge.get('inferred') else ''}" for edge in operator.inputs)
+    return listing(operator.agent, operator.description, *links)
 
 
 def spending(usage: Usage) -> str:
@@ -77,6 +91,7 @@ def activity(operator: OperatorSnapshot, now: float) -> str:
         running and (operator.progress or {}).get("message"),
         operator.error and (operator.error.message if _is_its_own(operator) else str(operator.error)),
         operator.messages and count(operator.messages, "message"),
+        "tokens" in operator.unknown and "tokens unknown",
         spending(operator.usage),
     )
 

@@ -20,6 +20,7 @@ STATUSES = [
     "budget_exhausted",
     "blocked",
     "rejected",
+    "imported",
 ]
 ROWS = 50
 

@@ -43,7 +43,8 @@ def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as
 def _draw(snapshot: "Snapshot", db: str, everything: bool, *, present: bool) -> None:
     from streamgraph.cli._view import out_width, print_out, run_view
 
-    now = time.time() if present and not snapshot.suspended else snapshot.updated or 0.0
+    is_live = present and not snapshot.suspended and snapshot.status != "imported"
+    now = time.time() if is_live else snapshot.updated or 0.0
     rows, questions = (sys.maxsize, sys.maxsize) if everything else (ROWS, QUESTIONS)
     print_out(run_view(snapshot, db, now, rows=rows, questions=questions, width=out_width()))
     if notes := [one_line(note, 1000) for note in _notes(snapshot, db)]:
@@ -53,8 +54,12 @@ def _draw(snapshot: "Snapshot", db: str, everything: bool, *, present: bool) -> 
 
 
 def _notes(snapshot: "Snapshot", db: str) -> Iterator[str]:
-    from streamgraph.cli._phrases import controls_text, listing, spending
+    from streamgraph.cli._phrases import controls_text, listing, spending, token_counts
 
+    if snapshot.parent:
+        yield f"Forked from {snapshot.parent.id} at #{snapshot.parent.position}"
+    if tokens := token_counts(snapshot.totals):
+        yield f"Tokens: {tokens}"
     if snapshot.budget.keys() - {"activations"}:  # Every run has that one.
         yield "Budget: " + listing(*(f"{unit}={amount}" for unit, amount in snapshot.budget.items()))
     if supervisor := snapshot.supervisor:

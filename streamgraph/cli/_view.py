@@ -23,6 +23,8 @@ _COLOURS = {
     "pending": "dim",
     "skipped": "dim",
     "cancelled": "magenta",
+    "imported": "blue",
+    "unknown": "dim",
 }
 # Which operators get the rows, when there are too few for all.
 _URGENCY = {"failed": 0, "running": 1, "paused": 2, "waiting": 2, "pending": 4}
@@ -74,7 +76,7 @@ def _operators(snapshot: Snapshot, now: float, rows: int, width: int) -> Iterato
     grid.columns[0].max_width = max(12, width // 4)
     for operator in operators:
         if operator.name in shown:
-            grid.add_row(*_operator_row(operator, now))
+            grid.add_row(*_operator_row(operator, now, snapshot.status == "imported"))
             for attempt in [each for each in operator.running if each.key is not None][: min(spare, rows // 4)]:
                 grid.add_row(*_attempt_row(attempt, now))
     yield grid
@@ -82,14 +84,15 @@ def _operators(snapshot: Snapshot, now: float, rows: int, width: int) -> Iterato
         yield cell(f"and {count(hidden, 'more operator')}", "dim")
 
 
-def _operator_row(operator: OperatorSnapshot, now: float) -> Sequence[RenderableType]:
+def _operator_row(operator: OperatorSnapshot, now: float, imported: bool) -> Sequence[RenderableType]:
     meter = Table.grid(padding=(0, 1))
     done, total = phrases.progress(operator) or (0, None)
     bar = [ProgressBar(total, done, width=10, complete_style="cyan")] if total and not operator.ended else []
     meter.add_row(*bar, cell(phrases.fraction(operator)))
-    elapsed = "" if operator.started is None else duration((operator.ended or now) - operator.started)
+    until = operator.ended or (None if imported else now)
+    elapsed = "" if operator.started is None or until is None else duration(until - operator.started)
     silences = [_silence(attempt, now) for attempt in operator.running if attempt.key is None]
-    notes = phrases.listing(phrases.activity(operator, now), *silences)
+    notes = phrases.listing(phrases.activity(operator, now), *silences, imported and phrases.origin(operator))
     return cell(operator.name), status_cell(operator.status), meter, cell(elapsed), cell(notes)
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import streamgraph as sg
 from streamgraph.log import RunInfo
 from streamgraph.projections import RecordView, RunProjection, outcome_of, result_of
 from streamgraph.values import encode, stow
@@ -225,3 +226,43 @@ def test_a_run_without_a_result_names_its_error():
     with pytest.raises(RunFailed, match=r"m\[3\]: no") as raised:
         result_of(Record(1, 0.0, "RunEnded", status="blocked", error=Failure("x", "no", "m", "3")), len)
     assert raised.value.status == "blocked"
+
+
+def test_a_busy_map_shows_what_limits_it(log):
+    log.add("ResourceWaiting", "m", data={"reason": "permit", "resource": "gpu"})
+    log.add("OperatorStarted", "m", key="0", attempt=1, data={"queued": 1})
+    assert (log.now.operators["m"].status, log.now.operators["m"].wait.resource) == ("running", "gpu")
+    log.start("m", "1")
+    assert log.now.operators["m"].wait is None
+
+
+async def test_a_real_map_keeps_its_wait_until_its_last_item_starts(db):
+    async def work(ctx: sg.Context, item: int) -> int:
+        await ctx.tool_called("probe", "call")
+        await ctx.tool_returned("probe", "call", failed=item == 1)
+        return item
+
+    g = sg.Graph("busy")
+    g.output = g.map("m", work, g.input.items, needs={"gpu": 1})
+    async with sg.Host(db, limits={"gpu": 1}) as host:
+        await (await host.start(g, [0, 1, 2, 3], id="r")).result()
+    with sg.open(db) as store:
+        run = store.get("r")
+        starts = [record.position for record in run.records() if record.type == "OperatorStarted"]
+        waits = [run.snapshot(at).operators["m"].wait for at in starts[1:]]
+        assert [wait and wait.resource for wait in waits] == ["gpu", "gpu", None]
+        assert (run.snapshot().totals.tool_calls, run.snapshot().totals.failed_tool_calls) == (4, 1)
+
+
+def test_failed_tool_calls_are_unknown_if_calls_were_only_counted(log):
+    assert log.now.totals.failed_tool_calls == 0
+    log.add("UsageReported", "a", usage=Usage(tool_calls=2), **log.start("a"))
+    assert log.now.totals.failed_tool_calls is None
+
+
+def test_runtime_ids_and_the_parent_of_a_fork(log):
+    log.add("RuntimeIdentified", "a", data={"id": "job-7"}, **log.start("a"))
+    a = log.now.operators["a"]
+    assert (a.runtime_id, a.running[0].runtime_id, log.now.parent) == ("job-7", "job-7", None)
+    log.add("RunForked", data={"parent": "p", "position": 4})
+    assert log.now.as_json()["parent"] == {"id": "p", "position": 4}

@@ -1,0 +1,199 @@
+"""ATIF, the Agent Trajectory Interchange Format: a document for each agent, which names its children's files.
+
+The format has no failure flag and no outcome, and often no times. A child has completed once its parent has its result.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
+from streamgraph.projections.importers._recording import Recording, seconds
+from streamgraph.vocabulary.errors import BadRecording
+from streamgraph.vocabulary.outcomes import Usage
+
+ROOT = "root"
+MAX_DEPTH = 100
+_SIGNATURE = re.compile(r'"schema_version"\s*:\s*"ATIF')
+
+
+class _Reference(msgspec.Struct):
+    session_id: str | None = None
+    trajectory_id: str | None = None
+    trajectory_path: str | None = None
+
+
+class _Result(msgspec.Struct):
+    source_call_id: str | None = None
+    content: Any = None
+    subagent_trajectory_ref: list[_Reference] | None = None
+
+
+class _Observation(msgspec.Struct):
+    results: list[_Result] | None = None
+
+
+class _Call(msgspec.Struct):
+    tool_call_id: str | None = None
+    function_name: str = ""
+    arguments: Any = None
+
+
+class _Metrics(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    cost_usd: float | None = None
+
+
+class _Step(msgspec.Struct):
+    source: str = "agent"
+    timestamp: str | None = None
+    model_name: str | None = None
+    message: Any = None
+    tool_calls: list[_Call] | None = None
+    observation: _Observation | None = None
+    metrics: _Metrics | None = None
+    is_copied_context: bool | None = None
+
+    @property
+    def results(self) -> list[_Result]:
+        return (self.observation and self.observation.results) or []
+
+
+class _Agent(msgspec.Struct):
+    name: str | None = None
+    model_name: str | None = None
+
+
+class _Trajectory(msgspec.Struct):
+    steps: list[_Step]
+    session_id: str | None = None
+    trajectory_id: str | None = None
+    agent: _Agent = msgspec.field(default_factory=_Agent)
+    continued_trajectory_ref: str | None = None
+    subagent_trajectories: "list[_Trajectory] | None" = None
+
+    @property
+    def named_files(self) -> Iterator[str]:
+        results = (result for step in self.steps for result in step.results)
+        paths = [each.trajectory_path for result in results for each in result.subagent_trajectory_ref or ()]
+        return filter(None, (*paths, self.continued_trajectory_ref))
+
+
+class Atif(Importer):
+    name = "atif"
+    flags_failures = False
+
+    def recognises(self, head: str) -> bool:
+        return bool(_SIGNATURE.search(head))
+
+    def read(self, recording: Recording) -> Iterator[Event]:
+        file = _root_file(recording)
+        reader = _Reader(recording)
+        if trajectory := reader.load(file):
+            yield from reader.agent(Started(ROOT, None), trajectory, file, 0)
+
+
+def _root_file(recording: Recording) -> Path:
+    """The one that no other names."""
+    roots = dict.fromkeys(recording.files)
+    for file in recording.files if len(roots) > 1 else ():
+        if trajectory := recording.document(file, _Trajectory):
+            for name in trajectory.named_files:
+                roots.pop(file.parent / name, None)
+    # A child's file can be there before its parent names it.
+    files = [file for file in roots if file == recording.folder / "trajectory.json"] or list(roots) or recording.files
+    if len(files) > 1:
+        raise BadRecording(
+            f"{recording.path} has {len(files)} trajectories, such as {files[0]} and {files[1]}. Give the file of one."
+        )
+    return files[0]
+
+
+class _Reader:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._loaded: set[Path] = set()
+        self._names = {ROOT}
+
+    def load(self, file: Path | None) -> _Trajectory | None:
+        if file is None or file in self._loaded:
+            self._recording.skip("missing or repeated trajectory")
+            return None
+        self._loaded.add(file)
+        return self._recording.document(file, _Trajectory)
+
+    def agent(self, started: Started, trajectory: _Trajectory | None, file: Path, depth: int) -> Iterator[Event]:
+        if trajectory:
+            own = (seconds(step.timestamp) for step in trajectory.steps if not step.is_copied_context)
+            started.label, started.time = trajectory.agent.name, next(filter(None, own), started.time)
+        yield started
+        part, time, answer = 0, None, None
+        while trajectory:
+            # Neither call ids nor session ids are unique in practice.
+            task = next((step.message for step in trajectory.steps if step.source == "user"), None)
+            mark = crc32(repr((trajectory.session_id, task)).encode())
+            for number, step in enumerate(trajectory.steps, 1):
+                if not step.is_copied_context:
+                    id = f"{started.agent}:{part}:{mark:x}:{number}"
+                    yield from self._step(started.agent, id, step, trajectory, file, depth)
+                    time, answer = seconds(step.timestamp), step.message if step.source == "agent" else answer
+            if not trajectory.continued_trajectory_ref:
+                break
+            following = self._recording.named(trajectory.continued_trajectory_ref, file)
+            part, trajectory, file = part + 1, self.load(following), following or file
+        if started.parent:
+            yield Ended(started.agent, time, "completed", answer)
+
+    def _step(self, agent: str, id: str, step: _Step, within: _Trajectory, file: Path, depth: int) -> Iterator[Event]:
+        time, calls = seconds(step.timestamp), step.tool_calls or []
+        if step.message:
+            said = Said(agent, time, id, step.message)
+            if step.source != "agent":
+                said.role = "user" if step.source == "user" and agent == ROOT else "system"
+            yield said
+        if metrics := step.metrics:
+            given, made = metrics.prompt_tokens or 0, metrics.completion_tokens or 0
+            usage = Usage(given + made, metrics.cost_usd or 0.0, 0, given, made, metrics.cached_tokens or 0)
+            yield Spent(agent, time, id, usage, step.model_name or within.agent.model_name)
+        ids = {}
+        for index, call in enumerate(calls):
+            ids[call.tool_call_id] = f"{id}:{index}"
+            yield Called(agent, time, f"{id}:{index}", call.function_name, call.arguments)
+        for index, result in enumerate(step.results):
+            named = ids.get(result.source_call_id) if result.source_call_id else None
+            # Results that name no call are matched by order, if there are as many as calls.
+            answered = named or (f"{id}:{index}" if len(calls) == len(step.results) else None)
+            children = []
+            for reference in result.subagent_trajectory_ref or ():
+                children.append(name := self._name(reference))
+                started = Started(name, None, parent=agent, call=answered)
+                started.inferred = [agent] if answered and not named else ()
+                yield from self._child(started, reference, within, file, depth + 1)
+            # The step's time is that of its calls. When they returned is not recorded.
+            if answered:
+                yield Returned(agent, None, answered, result.content)
+            elif children or result.content:
+                yield Said(agent, None, f"{id}:{index}", result.content, "system", children)
+
+    def _child(
+        self, started: Started, reference: _Reference, within: _Trajectory, file: Path, depth: int
+    ) -> Iterator[Event]:
+        embedded = (each for each in within.subagent_trajectories or () if each.trajectory_id)
+        trajectory = next((each for each in embedded if each.trajectory_id == reference.trajectory_id), None)
+        if trajectory is None:
+            found = self._recording.named(reference.trajectory_path or "", file) if depth < MAX_DEPTH else None
+            trajectory, file = self.load(found), found or file
+        return self.agent(started, trajectory, file, depth)
+
+    def _name(self, reference: _Reference) -> str:
+        name = wanted = reference.trajectory_id or reference.session_id or reference.trajectory_path or "agent"
+        if name in self._names:
+            name = f"{wanted}~{len(self._names)}"
+        self._names.add(name)
+        return name

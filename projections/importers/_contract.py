@@ -1,0 +1,93 @@
+"""What an importer says: who started, said, called, spent and ended what.
+
+An importer reads the whole recording each time. It gives each event the same id each time, and an event whose id has
+been recorded is passed over: that is all there is to importing again, and to a format that repeats itself.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from streamgraph.projections.importers._recording import Recording
+from streamgraph.vocabulary.outcomes import Usage
+
+
+class Event(msgspec.Struct, gc=False):
+    agent: str
+    """The name of its operator."""
+    time: float | None
+    """Seconds since the epoch, if the recording says."""
+
+
+class Started(Event):
+    """An agent begins a turn. Any other event implies the start of its agent's first."""
+
+    turn: int = 0
+    label: str | None = None
+    """What sort of agent it is."""
+    description: str | None = None
+    parent: str | None = None
+    call: str | None = None
+    """The id of the call that spawned it."""
+    after: str | None = None
+    """An agent that handed over to it."""
+    inferred: Sequence[str] = ()
+    """The agents, of those that these fields link it to, whose link the recording only suggests."""
+
+
+class Said(Event):
+    id: str
+    value: Any
+    role: Literal["agent", "user", "system"] = "agent"
+    awaited: Sequence[str] = ()
+    """The agents whose ends this reports."""
+
+
+class Called(Event):
+    id: str
+    tool: str
+    arguments: Any = None
+
+
+class Returned(Event):
+    id: str
+    """That of its call."""
+    value: Any = None
+    failed: bool = False
+    awaited: Sequence[str] = ()
+    """The agents whose ends this reports, beside those that the call spawned."""
+
+
+class Spent(Event):
+    """What one model call cost. New figures under the same id replace the old."""
+
+    id: str
+    usage: Usage
+    model: str | None = None
+
+
+class Ended(Event):
+    """The recording shows the end of a turn. Without this, the agent's status is unknown."""
+
+    status: Literal["completed", "failed", "cancelled"] = "completed"
+    value: Any = None
+    """Its result, or the message of its failure."""
+    turn: int = 0
+
+
+class Importer(ABC):
+    """One format."""
+
+    name: str
+    flags_failures = True
+    """Whether the format says which tool calls failed."""
+
+    @abstractmethod
+    def recognises(self, head: str) -> bool:
+        """Tell whether a file that begins with this text is in the format."""
+
+    @abstractmethod
+    def read(self, recording: Recording) -> Iterator[Event]:
+        """Yield all events, causes before their effects and otherwise in order of time."""

@@ -1,0 +1,139 @@
+"""OpenTelemetry traces, in the GenAI and OpenInference conventions.
+
+Each agent span is an agent, and owns the spans below it up to the next. Unless one agent span is above all others, an
+agent `root` stands for the trace. Spans come in any order, so all are read before the first event.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import itemgetter
+
+import msgspec
+
+from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Spent, Started
+from streamgraph.projections.importers._recording import Recording
+from streamgraph.projections.importers._spans import Span, spans_in
+from streamgraph.vocabulary.outcomes import Usage
+
+ROOT = "root"
+NEARBY_CALLS = 100
+_SIGNATURE = re.compile(r'"(resourceSpans|scopeSpans|instrumentationLibrarySpans|spanId|span_id)"\s*:')
+
+
+class _Place(msgspec.Struct, gc=False):
+    """Where a span is in its tree."""
+
+    span: Span
+    depth: int
+    opens: float  # Its start, but never before its parent's: clocks differ between services.
+    agent: str | None  # The nearest above it.
+    call: str | None  # The nearest tool span between that agent and it.
+
+
+class OpenTelemetry(Importer):
+    name = "otel"
+
+    def recognises(self, head: str) -> bool:
+        return bool(_SIGNATURE.search(head))
+
+    def read(self, recording: Recording) -> Iterator[Event]:
+        spans = {span.id: span for file in recording.files for span in spans_in(recording, file)}
+        return _Trace(spans).events() if spans else iter(())
+
+
+class _Trace:
+    def __init__(self, spans: dict[str, Span]) -> None:
+        self._spans = spans
+        self._places = sorted(_places(spans), key=lambda place: place.opens)
+        tops = [place.span.id for place in self._places if place.span.role == "agent" and place.agent is None]
+        self._top = tops[0] if len(tops) == 1 else ROOT
+        self._calls = [place for place in self._places if place.span.role == "tool"]
+        self._handed_over = dict(self._handoffs())
+
+    def events(self) -> Iterator[Event]:
+        if self._top == ROOT:
+            start = min((span.start for span in self._spans.values() if span.start), default=None)
+            yield Started(ROOT, start, label="trace")
+        sums = self._sums()
+        timeline: list[tuple[tuple[float, int, int], Event]] = []
+        for place in self._places:
+            span, agent = place.span, place.agent or self._top
+            opening, closing = (place.opens, 0, place.depth), (max(span.end or 0, place.opens), 1, -place.depth)
+            if span.role == "agent":
+                agent = span.id
+                timeline.append((opening, self._started(place)))
+            elif span.role == "tool":
+                timeline.append((opening, Called(agent, span.start, span.id, span.name, span.arguments)))
+            if span.usage is not None:
+                # A sum counts as nothing, which also corrects an import made before its parts were written.
+                usage = Usage() if span.id in sums else span.usage
+                timeline.append((closing, Spent(agent, span.end, span.id, usage, span.model)))
+            failed = span.error is not None
+            if span.role == "tool" and (span.end or failed or not span.start):
+                timeline.append((closing, Returned(agent, span.end, span.id, span.result or span.error, failed)))
+            elif span.role == "agent" and failed:
+                timeline.append((closing, Ended(agent, span.end, "failed", span.error)))
+            elif span.role == "agent" and span.end:
+                timeline.append((closing, Ended(agent, span.end, "completed", span.result)))
+        yield from map(itemgetter(1), sorted(timeline, key=itemgetter(0)))
+
+    def _started(self, place: _Place) -> Started:
+        span = place.span
+        started = Started(span.id, span.start, label=span.name, call=place.call)
+        if span.id != self._top:
+            started.parent = place.agent or self._top
+        if place.call is None and (call := self._delegating_call(place)):
+            started.call, started.inferred = call.span.id, [call.agent or self._top]
+        elif giver := self._handed_over.get(span.id):
+            started.after, started.inferred = giver, [giver]
+        return started
+
+    def _delegating_call(self, agent: _Place) -> _Place | None:
+        """A call by another agent than its parent that is named after it, and lasts from before it to after it."""
+        span, last = agent.span, bisect_right(self._calls, agent.opens, key=lambda call: call.opens)
+        for call in reversed(self._calls[max(0, last - NEARBY_CALLS) : last]):
+            is_around = span.end and call.span.end and span.end <= call.span.end
+            if is_around and call.agent not in (agent.agent, span.id) and span.name and span.name in call.span.name:
+                return call
+        return None
+
+    def _handoffs(self) -> Iterator[tuple[str, str]]:
+        """Each agent that was the next of its siblings to start after a hand-off, with the agent that gave it."""
+        agents = [place for place in self._places if place.span.role == "agent"]
+        parents = {place.span.id: place.agent for place in agents}
+        for place in self._places:
+            if place.span.role == "handoff" and place.agent:
+                later = agents[bisect_left(agents, place.opens, key=lambda agent: agent.opens) :]
+                siblings = (each.span.id for each in later if each.agent == parents[place.agent])
+                if taker := next((id for id in siblings if id != place.agent), None):
+                    yield taker, place.agent
+
+    def _sums(self) -> set[str]:
+        """The spans that have usage below them. Theirs only repeats it."""
+        sums: set[str] = set()
+        for span in self._spans.values():
+            parent = span.parent if span.usage is not None else None
+            while parent is not None and parent in self._spans and parent not in sums:
+                sums.add(parent)
+                parent = self._spans[parent].parent
+        return sums
+
+
+def _places(spans: dict[str, Span]) -> Iterator[_Place]:
+    places: dict[str | None, _Place] = {}
+    for span in spans.values():
+        path: dict[str, Span] = {}  # Up to the first span that has a place, or around a cycle.
+        next_up: Span | None = span
+        while next_up and next_up.id not in places and next_up.id not in path:
+            path[next_up.id] = next_up
+            next_up = spans.get(next_up.parent or "")
+        for each in reversed(path.values()):
+            place = _Place(each, 0, each.start or 0, None, None)
+            if above := places.get(each.parent):
+                role, id = above.span.role, above.span.id
+                place.depth, place.opens = above.depth + 1, max(place.opens, above.opens)
+                place.agent = id if role == "agent" else above.agent
+                place.call = id if role == "tool" else None if role == "agent" else above.call
+            places[each.id] = place
+            yield place

@@ -1,0 +1,154 @@
+"""The files of one recording, as an importer may read them.
+
+Every read goes through here. So nothing outside the recording's folder is opened, what was not understood is counted in
+one place, and whoever follows the recording knows which paths to watch.
+"""
+
+import json
+import os
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+T = TypeVar("T")
+
+HEAD_CHARACTERS = 1 << 18
+MALFORMED = (ValueError, RecursionError, msgspec.DecodeError)
+_LAST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Recording:
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.realpath(path))
+        self.folder = self.path if self.path.is_dir() else self.path.parent
+        self.files: list[Path] = []
+        """The file that was given, or all of the importer's format in the folder that was given."""
+        self.skipped: Counter[str] = Counter()
+        self.broken: dict[str, str] = {}
+        """What is wrong at each `file:line`."""
+        self._stamps: dict[Path, object] = {}
+        self._watch(self.path)
+
+    def skip(self, what: str) -> None:
+        """Count something that was not understood, or not there."""
+        self.skipped[what] += 1
+
+    def find(self, folder: Path, pattern: str = "*", *, deep: bool = True) -> list[Path]:
+        """The files that match, in order of name. Hidden folders are not entered."""
+        found = []
+        self._watch(folder)
+        for parent, folders, names in os.walk(folder):
+            self._watch(Path(parent))
+            folders[:] = [name for name in folders if deep and not name.startswith(".")]
+            found += [path for name in names if (path := Path(parent, name)).match(pattern) and self._admits(path)]
+        return sorted(found)
+
+    def named(self, name: str, by: Path) -> Path | None:
+        """The file that the file `by` refers to, unless it is missing or outside the recording's folder."""
+        path = by.parent / name
+        return Path(os.path.realpath(path)) if "\0" not in name and self._admits(path) else None
+
+    def head(self, file: Path) -> str:
+        self._watch(file)
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            return text.read(HEAD_CHARACTERS)
+
+    def lines(self, file: Path, shape: type[T], *, having: bytes = b"") -> Iterator[tuple[int, T]]:
+        """Each line of JSON that fits the shape, with its number, read lazily.
+
+        With `having`, it is a quick look ahead: only lines that hold those bytes are decoded, and nothing is counted.
+        """
+        faults: dict[str, str] = {}  # Of the line before: it is only broken, and not cut off, if another follows.
+        self._watch(file)
+        with file.open("rb", buffering=1 << 16) as lines:
+            for number, line in enumerate(lines, 1):
+                if having not in line or line.isspace():
+                    continue
+                if faults:
+                    self.broken.update(faults)
+                    faults.clear()
+                try:
+                    yield number, parse(line, shape)
+                except msgspec.ValidationError:
+                    if not having:
+                        self.skip("line of an unknown shape")
+                except MALFORMED as error:
+                    if not having:
+                        faults[f"{file}:{number}"] = _reason(error)
+        if faults:
+            self.skip("cut-off last line")
+
+    def document(self, file: Path, shape: type[T]) -> T | None:
+        """A file that is one JSON value, or None if it is broken."""
+        self._watch(file)
+        try:
+            return parse(file.read_bytes(), shape)
+        except MALFORMED as error:
+            self.broken[f"{file}:{getattr(error, 'lineno', 1)}"] = _reason(error)
+            return None
+
+    def has_changed(self) -> bool:
+        """Tell whether anything that was read, or looked for, is different now."""
+        return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
+
+    def _admits(self, path: Path) -> bool:
+        if not Path(os.path.realpath(path)).is_relative_to(self.folder):
+            self.skip("path outside the recording's folder")
+            return False
+        if os.path.isfile(path):
+            return True
+        self._watch(path)
+        return False
+
+    def _watch(self, path: Path) -> None:
+        self._stamps.setdefault(path, _stamp(path))
+
+
+def seconds(timestamp: str | None) -> float | None:
+    """The time in an ISO 8601 text, which is UTC unless it says otherwise."""
+    try:
+        moment = datetime.fromisoformat(timestamp or "")
+    except ValueError:
+        return None
+    return plausible((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+
+
+def plausible(time: float) -> float | None:
+    """Exporters write zero for a time that they do not have."""
+    return time if 0 < time < _LAST_TIME else None
+
+
+def parse(data: bytes, shape: type[T]) -> T:
+    """JSON as a value of this shape. Raises one of `MALFORMED`."""
+    decode: Callable[[bytes], T] = _decoder(cast(Hashable, shape))
+    data = data.removeprefix(BOM_UTF8)
+    try:
+        return decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        # Agents' tools cut text in the middle of a surrogate pair, and write NaN. Only `json` takes those, and only
+        # it tells a line that is broken from one whose first part has another shape.
+        value = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+        return decode(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+
+
+@cache
+def _decoder(shape: Any) -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(shape, strict=False).decode
+
+
+def _reason(error: Exception) -> str:
+    return f"not valid JSON: {error.msg}" if isinstance(error, json.JSONDecodeError) else str(error)
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

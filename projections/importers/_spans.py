@@ -1,0 +1,186 @@
+"""Reads spans out of their envelopes (OTLP, Tempo, a flat list), and keeps of each only what the importer uses."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from streamgraph.projections.importers._recording import MALFORMED, Recording, parse, plausible, seconds
+from streamgraph.vocabulary.outcomes import Usage
+
+# For each meaning, its attributes in order of preference.
+_INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_CACHED = (
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
+_MODEL = ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name")
+_NAME = {"agent": ("gen_ai.agent.name", "agent.name"), "tool": ("gen_ai.tool.name", "tool.name")}
+_ARGUMENTS = ("gen_ai.tool.call.arguments", "input.value")
+_RESULT = ("gen_ai.tool.call.result", "output.value", "gen_ai.output.messages")
+_ERROR = (2, "2", "ERROR", "STATUS_CODE_ERROR")
+
+
+class Span(msgspec.Struct, gc=False):
+    id: str
+    parent: str | None
+    role: str | None
+    """agent, tool or handoff."""
+    name: str
+    start: float | None
+    end: float | None
+    error: str | None
+    usage: Usage | None
+    model: str | None
+    arguments: Any = None
+    result: Any = None
+
+
+class _Attribute(msgspec.Struct, gc=False):
+    key: str
+    value: Any = None
+
+
+class _Status(msgspec.Struct, gc=False):
+    code: int | str | None = None
+    status_code: int | str | None = None
+    message: str | None = None
+    description: str | None = None
+
+
+class _Context(msgspec.Struct, gc=False):
+    span_id: str | None = None
+
+
+class _Node(msgspec.Struct, gc=False):
+    """A span, or any envelope around spans, in either spelling."""
+
+    resourceSpans: "tuple[_Node, ...]" = ()
+    resource_spans: "tuple[_Node, ...]" = ()
+    batches: "tuple[_Node, ...]" = ()
+    scopeSpans: "tuple[_Node, ...]" = ()
+    scope_spans: "tuple[_Node, ...]" = ()
+    instrumentationLibrarySpans: "tuple[_Node, ...]" = ()
+    spans: "tuple[_Node, ...]" = ()
+    trace: "_Node | str | None" = None
+    spanId: str | None = None
+    span_id: str | None = None
+    context: _Context | None = None
+    parentSpanId: str | None = None
+    parent_span_id: str | None = None
+    parent_id: str | None = None
+    name: str = ""
+    startTimeUnixNano: int | float | str | None = None
+    start_time_unix_nano: int | float | str | None = None
+    start_time: int | float | str | None = None
+    endTimeUnixNano: int | float | str | None = None
+    end_time_unix_nano: int | float | str | None = None
+    end_time: int | float | str | None = None
+    attributes: msgspec.Raw = msgspec.Raw(b"null")  # Decoded a span at a time: they are nearly all of a file.
+    status: _Status | int | str | None = None
+
+
+_Document: Any = _Node | list[_Node]
+_Attributes: Any = list[_Attribute] | dict[str, Any] | None
+
+
+def spans_in(recording: Recording, file: Path) -> Iterator[Span]:
+    if _has_lines(recording.head(file)):
+        documents = (document for _, document in recording.lines(file, _Document))
+    else:
+        documents = (document for document in [recording.document(file, _Document)] if document)
+    for document in documents:
+        found = list(_unpack(document if isinstance(document, list) else [document]))
+        if not found:
+            recording.skip("JSON value without spans")
+        for id, node in found:
+            try:
+                attributes = parse(bytes(node.attributes), _Attributes)
+            except MALFORMED:
+                attributes = None
+                recording.skip("attributes of an unknown shape")
+            if isinstance(attributes, list):
+                attributes = {each.key: each.value for each in attributes}
+            yield _span(id, node, attributes or {})
+
+
+def _has_lines(head: str) -> bool:
+    """A value for each line, unless the first line leaves one open."""
+    first, newline, _ = head.lstrip().partition("\n")
+    return not newline or first.rstrip().endswith(("}", "]"))
+
+
+def _unpack(nodes: Iterable[_Node]) -> Iterator[tuple[str, _Node]]:
+    for node in nodes:
+        if id := node.spanId or node.span_id or (node.context and node.context.span_id):
+            yield id, node
+        elif isinstance(node.trace, _Node):
+            yield from _unpack([node.trace])
+        else:
+            resources = node.resourceSpans or node.resource_spans or node.batches
+            scopes = node.scopeSpans or node.scope_spans or node.instrumentationLibrarySpans
+            yield from _unpack(resources or scopes or node.spans)
+
+
+def _span(id: str, node: _Node, attributes: dict[str, Any]) -> Span:
+    def first(*names: str) -> Any:
+        for name in names:
+            if (value := attributes.get(name)) is not None:
+                return _unwrapped(value)
+        return None
+
+    operation, kind = first("gen_ai.operation.name"), first("openinference.span.kind")
+    role = None
+    if operation == "invoke_agent" or kind == "AGENT":
+        role = "agent"
+    elif operation == "execute_tool" or kind == "TOOL":
+        role = "tool"
+    elif operation == "agent_handoff":
+        role = "handoff"
+    status = node.status if isinstance(node.status, _Status) else _Status(node.status)
+    failed = (status.code or status.status_code) in _ERROR
+    given, made, usage, model = _count(first(*_INPUT)), _count(first(*_OUTPUT)), None, first(*_MODEL)
+    if given is not None or made is not None:
+        given, made, cached = given or 0, made or 0, _count(first(*_CACHED)) or 0
+        usage = Usage(given + made, input_tokens=given, output_tokens=made, cached_tokens=cached)
+    span = Span(
+        id=id,
+        parent=node.parentSpanId or node.parent_span_id or node.parent_id,
+        role=role,
+        name=str(first(*_NAME.get(role or "", ())) or node.name),
+        start=_time(node.startTimeUnixNano or node.start_time_unix_nano or node.start_time),
+        end=_time(node.endTimeUnixNano or node.end_time_unix_nano or node.end_time),
+        error=(status.message or status.description or "") if failed else None,
+        usage=usage,
+        model=model and str(model),
+    )
+    if role:
+        span.arguments, span.result = first(*_ARGUMENTS), first(*_RESULT)
+    return span
+
+
+def _unwrapped(value: Any) -> Any:
+    """OTLP puts each value in an object whose one key names its type."""
+    if isinstance(value, dict) and len(value) == 1:
+        [(key, inner)] = value.items()
+        if key.endswith(("Value", "_value")):
+            return inner
+    return value
+
+
+def _count(value: Any) -> int | None:
+    if value is not None:
+        with suppress(ValueError, TypeError, OverflowError):
+            return int(float(value))
+    return None
+
+
+def _time(value: float | str | None) -> float | None:
+    try:
+        return plausible(float(value or 0) / 1e9)
+    except (ValueError, OverflowError):
+        return seconds(str(value))

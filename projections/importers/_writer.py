@@ -1,0 +1,309 @@
+"""From events to records, appended to a run that the writer holds.
+
+All that it needs in order to go on is in the run's own records, so an import that was interrupted leaves a shorter run,
+and the next completes it. It keeps no text beyond one commit's: only the ids that it has seen, and open calls.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from streamgraph.log import Append, Frame, RunInfo, Store
+from streamgraph.projections._records import read_records
+from streamgraph.projections._results import TERMINAL_STATUS
+from streamgraph.projections._snapshot import IMPORTED
+from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
+from streamgraph.values import encode, stow
+from streamgraph.vocabulary.errors import BadRecording, RunNotFound, StoreError
+from streamgraph.vocabulary.outcomes import USER, Failure, Usage
+from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, RecordType, encode_records
+
+COMMIT_BYTES = 2 << 20
+COMMIT_RECORDS = 5000
+# A blob costs three statements and two hashes, which only pays for text that would slow down reading the records.
+INLINE_BYTES = 16 << 10
+
+_ONE_CALL = Usage(tool_calls=1)
+_NO_USAGE = Usage()
+
+
+class _Agent(msgspec.Struct):
+    spec: dict[str, Any]
+    turn: int = -1
+    start: int = 0
+    end: int | None = None
+    usage: Usage = _NO_USAGE  # Of this turn, without its calls.
+    calls: int = 0
+    heard: list[int] = []  # The ends of others that reached it in this turn.
+
+
+class _Call(msgspec.Struct):
+    position: int
+    agent: str
+    tool: str
+    children: list[str] = []
+
+
+class Writer:
+    def __init__(self, store: Store, run: str, importer: Importer) -> None:
+        self.position = 0
+        self._store, self._run, self._importer = store, run, importer
+        self._epoch = self._revision = 1
+        self._time = 0.0
+        self._agents: dict[str, _Agent] = {}
+        self._calls: dict[str, _Call] = {}  # Those that have not returned.
+        self._seen: dict[int, int] = {}  # Each event's position, by a hash: that takes half the room of its id.
+        self._spent: dict[int, Usage] = {}
+        self._records: list[Record] = []
+        self._blobs: dict[bytes, bytes] = {}
+        self._bytes = 0
+        self._take_over()
+        self._inherited = self.position
+        self._is_same_recording = not self._seen
+
+    def write(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._HANDLERS[type(event)](self, event)
+            if self._bytes > COMMIT_BYTES or len(self._records) > COMMIT_RECORDS:
+                self._commit()
+        self._commit()
+
+    def _on_started(self, event: Started) -> None:
+        call = self._calls.get(event.call or "")
+        if not call and event.parent and (position := self._seen.get(hash(("ToolCalled", event.call)))):
+            call = _Call(position, event.parent, "")  # It has returned already.
+        agent = self._agents.get(event.agent)
+        if event.turn == 0 or agent is None:
+            agent = self._declare(event, call)
+        if event.turn <= agent.turn:
+            return
+        if agent.end:
+            self._add("GenerationStarted", event, (agent.end,), {"generation": event.turn, "continued": True})
+        elif agent.start:
+            self._note("AttemptLost", event, agent, {"reason": "unrecorded"})
+        causes = [call.position] if call else []
+        for other in filter(None, (self._agents.get(name or "") for name in (event.parent, event.after))):
+            if not call or call.agent != other.spec["name"]:
+                causes.append(other.end or other.start)
+        data: dict[str, Any] = {"turn": event.turn}
+        if call:
+            data["call"] = event.call
+        if event.inferred:
+            data["inferred"] = list(event.inferred)
+        record = self._add("OperatorStarted", event, tuple(causes) or (agent.end or self.position,), data)
+        record.attempt = 1
+        self._begin_turn(agent, record)
+
+    def _declare(self, event: Started, call: _Call | None) -> _Agent:
+        """Put the agent in the plan, or revise it if the recording now says more of its parent."""
+        agent = self._agents.get(event.agent)
+        known = {edge["from"]: "inferred" in edge for edge in agent.spec["inputs"]} if agent else {}
+        if agent and event.parent in known and (event.parent in event.inferred or not known[event.parent]):
+            return agent
+        inputs = [
+            {"from": name, "take": "messages", **({"inferred": True} if name in event.inferred else {})}
+            for name in dict.fromkeys((event.parent, call and call.agent, event.after))
+            if name in self._agents and name != event.agent
+        ]
+        if agent and not inputs:
+            return agent
+        spec = {"name": event.agent, "kind": "agent", "agent": event.label, "inputs": inputs}
+        if event.description:
+            spec["description"] = event.description
+        if not self.position:
+            name = self._importer.name
+            data = {"graph": name, IMPORTED: name, "flags_failures": self._importer.flags_failures}
+            self._add("RunStarted", event, (), data).operator = None
+            record = self._add("PlanAdmitted", event, (1,), {"revision": 1})
+            record.value = encode({"name": name, "operators": [spec]})
+        else:
+            self._revision += 1
+            data = {"revision": self._revision, "change": {"replace" if agent else "add": [spec]}}
+            record = self._add("PlanRevised", event, (call.position if call else 2,), data)
+        record.operator = None
+        return self._adopt(spec)
+
+    def _on_said(self, event: Said) -> None:
+        agent, data = self._agent(event), {"message": event.id, "role": event.role}
+        if self._is_new("MessageProduced", event.id):
+            record = self._note("MessageProduced", event, agent, data, self._hear(agent, event.awaited), event.value)
+            record.actor = USER if event.role == "user" else None
+
+    def _on_called(self, event: Called) -> None:
+        agent = self._agent(event)
+        if self._is_new("ToolCalled", event.id):
+            self._note("ToolCalled", event, agent, {"tool": event.tool, "call": event.id}, (), event.arguments)
+            self._calls[event.id] = _Call(self.position, event.agent, event.tool)
+            self._note("UsageReported", event, agent, {}).usage = _ONE_CALL
+            agent.calls += 1
+
+    def _on_returned(self, event: Returned) -> None:
+        if call := self._calls.pop(event.id, None):
+            agent = self._agent(event)
+            causes = call.position, *self._hear(agent, [*call.children, *event.awaited])
+            data = {"tool": call.tool, "call": event.id}
+            record = self._note("ToolReturned", event, agent, data, causes, event.value)
+            if self._importer.flags_failures:
+                record.status = "failed" if event.failed else "completed"
+
+    def _on_spent(self, event: Spent) -> None:
+        agent, key = self._agent(event), hash(event.id)
+        before = self._spent.get(key)
+        if (before is not None or event.usage != _NO_USAGE) and self._is_new(event.id, _rounded(event.usage)):
+            more = event.usage if before is None else _less(event.usage, before)
+            self._note("UsageReported", event, agent, {"source": event.id, "model": event.model}).usage = more
+            self._spent[key] = event.usage
+            agent.usage += more
+
+    def _on_ended(self, event: Ended) -> None:
+        agent = self._agent(event)
+        if agent.end or event.turn != agent.turn:
+            return
+        value = event.value if event.status == "completed" else None
+        record = self._note(TERMINAL_RECORDS[event.status], event, agent, {}, agent.heard, value)
+        record.status, record.usage = event.status, msgspec.structs.replace(agent.usage, tool_calls=agent.calls)
+        if event.status == "failed":
+            record.error = Failure("error", str(event.value or "the recording gives no reason"), event.agent)
+        agent.end = record.position
+
+    def _agent(self, event: Event) -> _Agent:
+        if event.agent not in self._agents:
+            self._on_started(Started(event.agent, event.time))
+        return self._agents[event.agent]
+
+    def _adopt(self, spec: dict[str, Any]) -> _Agent:
+        agent = self._agents.setdefault(spec["name"], _Agent(spec))
+        agent.spec = spec
+        return agent
+
+    def _begin_turn(self, agent: _Agent, start: Record) -> None:
+        data = start.data or {}
+        agent.turn, agent.start, agent.end = data["turn"], start.position, None
+        agent.usage, agent.calls, agent.heard = _NO_USAGE, 0, []
+        if call := self._calls.get(data.get("call", "")):
+            call.children.append(agent.spec["name"])
+
+    def _hear(self, agent: _Agent, names: Sequence[str]) -> Sequence[int]:
+        if not names:
+            return ()
+        ends = [end for name in dict.fromkeys(names) if name in self._agents and (end := self._agents[name].end)]
+        agent.heard += ends
+        return ends
+
+    def _is_new(self, *identity: object) -> bool:
+        """If it is, the next record must be the event's."""
+        position = self._seen.setdefault(hash(identity), self.position + 1)
+        if position <= self._inherited:
+            self._is_same_recording = True
+        return position > self.position
+
+    def _note(
+        self,
+        type: RecordType,
+        event: Event,
+        agent: _Agent,
+        data: dict[str, Any],
+        causes: Sequence[int] = (),
+        value: Any = None,
+    ) -> Record:
+        """Add a record of the agent's latest turn."""
+        record = self._add(type, event, (agent.start, *(dict.fromkeys(causes) if causes else ())), data)
+        record.attempt = 1
+        if value is not None:
+            ref = encode(value)
+            self._bytes += len(ref)
+            record.value = ref if len(ref) <= INLINE_BYTES else stow(ref, self._blobs)
+        return record
+
+    def _add(self, type: RecordType, event: Event, causes: tuple[int, ...], data: dict[str, Any]) -> Record:
+        if event.time is None or event.time < self._time:
+            data["time"] = event.time  # A record's own time may never fall, nor be missing.
+        else:
+            self._time = event.time
+        self.position += 1
+        record = Record(self.position, self._time, type, event.agent, causes)
+        record.data = data or None
+        self._records.append(record)
+        return record
+
+    def _commit(self) -> None:
+        if not self._records:
+            return
+        if not self._is_same_recording:
+            raise BadRecording(f"run {self._run!r} was imported from another recording. Give this one a new id.")
+        first = self._records[0]
+        append = Append(
+            self._run, self._epoch, Frame(first.position, len(self._records), b"", encode_records(self._records))
+        )
+        append.blobs = self._blobs
+        if first.position == 1:
+            created = first.time or time.time()
+            append.create = RunInfo(id=self._run, graph=self._importer.name, status=IMPORTED, created=created)
+        if self._store.commit([append]):
+            raise StoreError(f"another process has taken run {self._run!r}. Let it finish, then import again.")
+        self._records, self._blobs, self._bytes = [], {}, 0
+
+    def _take_over(self) -> None:
+        """Hold the run, if it exists, and recall what it has."""
+        try:
+            info = self._store.info(self._run)
+        except RunNotFound:
+            return
+        if (info.status, info.graph) != (IMPORTED, self._importer.name):
+            raise BadRecording(f"run {self._run!r} exists, and is no import of {self._importer.name}. Give a new id.")
+        if (epoch := self._store.claim(self._run)) is None:
+            raise StoreError(f"another process is importing run {self._run!r}. Let it finish or end it.")
+        self._epoch = epoch
+        for record in read_records(self._store, self._run):
+            self.position, self._time = record.position, record.time
+            self._recall(record, record.data or {})
+
+    def _recall(self, record: Record, data: dict[str, Any]) -> None:
+        if record.operator is None:
+            self._revision = data.get("revision", 1)
+            plan = msgspec.msgpack.decode(record.value) if record.value else data.get("change", {})
+            for field in ("operators", "add", "replace"):
+                for spec in plan.get(field, ()):
+                    self._adopt(spec)
+            return
+        agent = self._agents[record.operator]
+        if record.type == "OperatorStarted":
+            self._begin_turn(agent, record)
+        elif record.type == "MessageProduced":
+            self._seen[hash((record.type, data["message"]))] = record.position
+            agent.heard += record.causes[1:]
+        elif record.type == "ToolCalled":
+            self._seen[hash((record.type, data["call"]))] = record.position
+            self._calls[data["call"]] = _Call(record.position, record.operator, data["tool"])
+            agent.calls += 1
+        elif record.type == "ToolReturned":
+            del self._calls[data["call"]]
+            agent.heard += record.causes[2:]
+        elif record.type in TERMINAL_STATUS:
+            agent.end = record.position
+        elif record.usage is not None and "source" in data:
+            key = hash(data["source"])
+            usage = self._spent[key] = self._spent.get(key, _NO_USAGE) + record.usage
+            self._seen[hash((data["source"], _rounded(usage)))] = record.position
+            agent.usage += record.usage
+
+    _HANDLERS: dict[type[Event], Callable[["Writer", Any], None]] = {
+        Started: _on_started,
+        Said: _on_said,
+        Called: _on_called,
+        Returned: _on_returned,
+        Spent: _on_spent,
+        Ended: _on_ended,
+    }
+
+
+def _less(usage: Usage, before: Usage) -> Usage:
+    pairs = zip(msgspec.structs.astuple(usage), msgspec.structs.astuple(before), strict=True)
+    return Usage(*(now - then for now, then in pairs))
+
+
+def _rounded(usage: Usage) -> Usage:
+    """Money that was summed from corrections must equal the figure that it came from."""
+    return msgspec.structs.replace(usage, usd=round(usage.usd, 9)) if usage.usd else usage
