@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from streamgraph.kernel import Attempt, unread_advice
@@ -127,6 +128,21 @@ class _Briefing:
     @property
     def objective(self) -> str | None:
         return self._node.spec.objective
+
+    @property
+    def kind(self) -> str:
+        """Its operator's kind, which says what its inputs are and what its result is for."""
+        return self._node.spec.kind
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The options of that kind, as the plan gives them."""
+        return MappingProxyType(self._node.spec.model_extra or {})
+
+    @property
+    def step(self) -> int:
+        """How many calls its operator has made for this item before it, as in a loop."""
+        return self._work.step
 
     @property
     def sources(self) -> tuple[str, ...]:
