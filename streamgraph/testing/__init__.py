@@ -1,5 +1,45 @@
-"""Tools for testing graphs and operator kinds."""
+"""Tools for testing graphs and operator kinds. Hypothesis strategies are in `streamgraph.testing.strategies`.
 
-from streamgraph.testing._clock import VirtualLoop, virtual_time
+Names are imported on first use, since pytest imports this package for its plugin in every project that has it.
+"""
 
-__all__ = ["VirtualLoop", "virtual_time"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamgraph.testing._bench import Feed
+    from streamgraph.testing._clock import VirtualLoop, virtual_time
+    from streamgraph.testing._errors import LawBroken
+    from streamgraph.testing._graphs import Finished, Stub, assert_replays, run_graph, sample_host
+    from streamgraph.testing._laws import Case, check_operator
+    from streamgraph.testing._simulate import Campaign, campaign, simulate
+
+_HOMES = ("_errors", "_clock", "_laws", "_simulate", "_graphs")  # Cheapest first.
+
+__all__ = [
+    "Campaign",
+    "Case",
+    "Feed",
+    "Finished",
+    "LawBroken",
+    "Stub",
+    "VirtualLoop",
+    "assert_replays",
+    "campaign",
+    "check_operator",
+    "run_graph",
+    "sample_host",
+    "simulate",
+    "virtual_time",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(import_module(f"{__name__}.{home}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

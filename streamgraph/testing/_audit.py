@@ -1,0 +1,198 @@
+"""The laws of a run, judged from outside: by its committed records, and by what its agents were seen to do."""
+
+from collections import Counter
+from typing import Any
+
+from streamgraph.kernel import Attempt
+from streamgraph.testing._errors import LawBroken, require
+from streamgraph.values import Fetch, Ref, split
+from streamgraph.vocabulary.records import ITEM_RECORDS, TERMINAL_RECORDS, Record
+
+ONE_END = "one terminal record, and nothing after it"
+ONE_RESULT = "no result is committed twice"
+GATED = "nothing runs behind an unapproved gate"
+LIMITS = "no limit is passed"
+PROGRESS = "it ends once the faults have stopped"
+
+_ITEMS, _TERMINALS = set(ITEM_RECORDS.values()), set(TERMINAL_RECORDS.values())
+_ENDS_WORK = {*_ITEMS, *_TERMINALS, "StepEnded"}
+_ENDS_ATTEMPT = {*_ENDS_WORK, "AttemptFailed", "AttemptLost", "AttemptDiscarded"}
+_NEEDS_LIFE = {*_ENDS_WORK, "OperatorStarted", "MessageProduced", "GateOpened", "ItemsExpected", "EffectCommitted"}
+_FOR_USERS = ("answer_gate", "resolve_outcome", "tell_supervisor")
+
+
+class Audit:
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.records: list[Record] = []
+        self.specs = {spec["name"]: spec for spec in plan["operators"]}
+        self.ends: dict[str, Record] = {}
+        self.questions: dict[str, Record] = {}
+        self.doubts: dict[int, Record] = {}
+        self.paused: dict[str | None, None] = {}
+        self.closing = self.ended = False
+        self._given: dict[str | None, set[object]] = {}  # In each operator's present generation.
+        self._restarted: dict[str | None, int] = {}
+        self._running: set[int] = set()
+        self._overruled: set[int] = set()
+        self._keys: set[str] = set()
+        self._approved: dict[str | None, set[Ref | None]] = {}
+        self._overridden: set[str] = set()  # A user has put a value of their own in place of an input.
+        self._effects: Counter[tuple[str, str, int]] = Counter()
+        self._consents: Counter[tuple[str | None, str]] = Counter()
+        self._tokens = 0
+        self._budget: dict[str, Any] = {}
+
+    def read(self, record: Record) -> None:
+        last = self.records[-1] if self.records else None
+        self.records.append(record)
+        in_order = last is None or (record.position == last.position + 1 and record.time >= last.time)
+        if self.ended or not in_order or not all(0 < cause < record.position for cause in record.causes):
+            raise LawBroken("the log is in order", f"{record.type} at {record.position} has causes {record.causes}")
+        if record.type in _NEEDS_LIFE and record.operator in self.ends:
+            raise LawBroken(ONE_END, f"{record.operator} has a {record.type} after its end")
+        if record.attempt and record.type in _ENDS_ATTEMPT:
+            self._on_attempt_end(record)
+        if record.type in _ENDS_WORK:
+            self._on_outcome(record)
+        elif handler := getattr(self, f"_on_{record.type}", None):
+            handler(record, record.data or {})
+
+    def called(self, attempt: Attempt, fetch: Fetch) -> None:
+        """An agent is being called."""
+        spec, work = attempt.node.spec, attempt.work
+        require(
+            attempt.id <= len(self.records), "nothing starts before its commit", f"{spec.name} was called too early"
+        )
+        if spec.kind not in ("task", "map") or spec.name in self._overridden or getattr(spec, "expand", None):
+            return
+        for edge, shape, argument in zip(spec.inputs, attempt.node.admitted.inputs, work.arguments, strict=True):
+            if edge.take == "results" and self._is_gate(edge.source):
+                values = split(argument, fetch) if shape.many and spec.kind == "task" else [argument]
+                approved = self._approved.get(edge.source, set()).issuperset(values)
+                require(approved, GATED, f"{spec.name} was called with a value that nobody approved at {edge.source}")
+
+    def performed(self, attempt: Attempt) -> None:
+        """An agent has changed the outside world."""
+        name, key = attempt.node.name, attempt.work.key.text
+        self._effects[name, key, attempt.work.step] += 1
+        times, consents = self._effects[name, key, attempt.work.step], self._consents[name, key]
+        finding = f"{name}[{key}] has had its effect {times} times, with {consents} consent(s)"
+        require(times <= consents + 1, "no external effect is repeated without consent", finding)
+
+    def _is_gate(self, name: str | None) -> bool:
+        spec = self.specs.get(name, {})
+        return bool(spec.get("kind") == "gate" and spec.get("default") != "approve")
+
+    def _once(self, record: Record, *what: object) -> None:
+        given = self._given.setdefault(record.operator, set())
+        if what in given:
+            raise LawBroken(ONE_RESULT, f"{record.operator} has a second {record.type} for {what}")
+        given.add(what)
+
+    def _on_attempt_end(self, record: Record) -> None:
+        # One that passes a limit fails at once, and has a second record when it has really stopped.
+        id, stopping = record.causes[0], record.type in ("AttemptDiscarded", "AttemptLost")
+        known = self._overruled if stopping and id in self._overruled else self._running
+        require(id in known, ONE_RESULT, f"an attempt of {record.operator} ends twice")
+        known.remove(id)
+        if not stopping and record.error and record.error.code in ("timeout", "budget_exhausted"):
+            self._overruled.add(id)
+
+    def _on_outcome(self, record: Record) -> None:
+        assert record.operator
+        if record.attempt and record.causes[0] > self._restarted.get(record.operator, 0):
+            self._once(record, "work", record.key, (record.data or {}).get("step", 0))
+        if record.type in _ITEMS:
+            self._once(record, "item", record.key)
+        elif record.type in _TERMINALS:
+            self.ends[record.operator] = record
+        if record.value and self._is_gate(record.operator):
+            approved = record.value in self._approved.get(record.operator, ())
+            require(approved, GATED, f"{record.operator} passed on a value that no user approved")
+
+    def _on_RunStarted(self, record: Record, data: dict[str, Any]) -> None:
+        self._budget = dict(data["budget"])
+
+    def _on_PlanRevised(self, record: Record, data: dict[str, Any]) -> None:
+        change = data["change"]
+        self.specs |= {spec["name"]: spec for spec in (*change.get("add", ()), *change.get("replace", ()))}
+        for name in change.get("remove", ()):
+            self.paused.pop(name, None)
+
+    def _on_GenerationStarted(self, record: Record, data: dict[str, Any]) -> None:
+        self.ends.pop(record.operator or "", None)
+        self._given.pop(record.operator, None)
+        self._restarted[record.operator] = record.position
+
+    def _on_OperatorStarted(self, record: Record, data: dict[str, Any]) -> None:
+        name = record.operator
+        self._running.add(record.position)
+        if bool(self.specs[name].get("finalizer")) != self.closing:
+            raise LawBroken("finalizers, and only they, start as the run closes", f"{name} has started")
+        if not self.closing:
+            require(name not in self.paused, "nothing paused starts", f"{name} has started")
+            limit = self._budget.get("tokens", self._tokens)
+            require(self._tokens <= limit, LIMITS, f"{name} has started with {self._tokens} of {limit} tokens spent")
+
+    def _on_MessageProduced(self, record: Record, data: dict[str, Any]) -> None:
+        step = (self.records[record.causes[0] - 1].data or {}).get("step", 0)
+        if record.causes[0] > self._restarted.get(record.operator, 0):
+            self._once(record, "message", record.key, step, data["message"])
+
+    def _on_UsageReported(self, record: Record, data: dict[str, Any]) -> None:
+        self._tokens += record.usage.tokens if record.usage else 0
+
+    def _on_OperatorPaused(self, record: Record, data: dict[str, Any]) -> None:
+        self.paused[record.operator] = None
+
+    def _on_OperatorResumed(self, record: Record, data: dict[str, Any]) -> None:
+        self.paused.pop(record.operator, None)
+
+    def _on_GateOpened(self, record: Record, data: dict[str, Any]) -> None:
+        self.questions[data["gate"]] = record
+
+    def _on_GateWithdrawn(self, record: Record, data: dict[str, Any]) -> None:
+        require(self.questions.pop(data["gate"], None), ONE_RESULT, f"question {data['gate']} is closed twice")
+
+    def _on_GateAnswered(self, record: Record, data: dict[str, Any]) -> None:
+        asked = self.questions.get(data["gate"])
+        self._on_GateWithdrawn(record, data)
+        if asked and asked.data and data["decision"] != "reject" and record.actor and record.actor.kind == "user":
+            self._approved.setdefault(record.operator, set()).add(record.value or asked.value)
+            self._consents[record.operator, record.key or ""] += asked.data["topic"] == "repeat"
+
+    def _on_OutcomeUnknown(self, record: Record, data: dict[str, Any]) -> None:
+        self.doubts[record.position] = record
+
+    def _on_OutcomeResolved(self, record: Record, data: dict[str, Any]) -> None:
+        require(self.doubts.pop(record.causes[0], None), ONE_RESULT, "an unknown outcome is resolved twice")
+        self._consents[record.operator, record.key or ""] += data["decision"] != "completed"
+
+    def _on_ControlRefused(self, record: Record, data: dict[str, Any]) -> None:
+        require(data["key"] not in self._keys, "a control is decided once", f"{data['key']} is decided again")
+        self._keys.add(data["key"])
+
+    def _on_ControlApplied(self, record: Record, data: dict[str, Any]) -> None:
+        self._on_ControlRefused(record, data)
+        by_user = record.actor is not None and record.actor.kind == "user"
+        for control in data["controls"]:
+            reserved = control["type"] in _FOR_USERS or control.get("force")
+            require(by_user or not reserved, "a user's authority is a user's alone", f"{control} was applied")
+            if control["type"] == "replace_input" and by_user:
+                self._overridden.add(control.get("operator", ""))
+            elif control["type"] == "set_budget" and not (control.get("operator") or control.get("group")):
+                self._budget |= control["budget"]
+
+    def _on_RunClosing(self, record: Record, data: dict[str, Any]) -> None:
+        require(not self.closing, ONE_END, "the run closes twice")
+        self.closing = True
+        if record.error and record.error.code == "stuck":
+            raise LawBroken(PROGRESS, record.error.message)
+
+    def _on_RunEnded(self, record: Record, data: dict[str, Any]) -> None:
+        self.ended = True
+        require(self.closing and not self._running, ONE_END, "the run ends without closing, or with attempts going")
+        unended = [name for name in self.specs if name not in self.ends]
+        require(not unended, ONE_END, f"the run ends, but {unended} did not")
+        total = record.usage.tokens if record.usage else 0
+        require(total == self._tokens, "usage adds up", f"the run counts {total} tokens of {self._tokens} reported")

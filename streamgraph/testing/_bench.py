@@ -1,0 +1,174 @@
+"""One operator on a test bench: scripted streams feed it, and plain functions stand in for its agents.
+
+Each input is an operator too, with one piece of work for each thing that it delivers. An arrival is then a move like
+any other, and everything between the feeds and the kind is the real engine.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from streamgraph.contract import WHOLE, Draft, Item, Key, Kind, Operator, Options, Outcome, Shape, encode
+from streamgraph.kernel import Attempt
+from streamgraph.testing._story import place, tell
+from streamgraph.testing._world import Move, Setup, World
+from streamgraph.values import Fetch, jsonable, plain
+from streamgraph.vocabulary.grants import AgentGrant
+from streamgraph.vocabulary.outcomes import Failure, Status
+from streamgraph.vocabulary.records import ITEM_RECORDS, Record
+
+SUBJECT = "op"
+END = "end"
+
+
+class Feed(msgspec.Struct):
+    """What one input delivers. A single-valued one has exactly one item."""
+
+    many: bool
+    items: list[Outcome[Any]]
+    sized: bool = False  # It says beforehand how many items it has.
+    breaks_off: bool = False  # It fails after its last item.
+
+    @property
+    def end(self) -> Status:
+        """How the stream ends."""
+        if not self.many:
+            return self.items[0].status
+        return "failed" if self.breaks_off or any(item.status == "failed" for item in self.items) else "completed"
+
+    @property
+    def keys(self) -> list[str]:
+        return [str(index) for index in range(len(self.items))] if self.many else [""]
+
+
+class Trial(msgspec.Struct):
+    options: dict[str, Any]
+    agents: Sequence[Callable[..., Any]]
+    feeds: list[Feed]
+    moves: list[Move] = []
+
+
+class _FeedOptions(Options):
+    many: bool
+    statuses: list[Status]
+    sized: bool
+    breaks_off: bool
+
+
+class _Feeder(Kind):
+    name = "feed"
+    options = _FeedOptions
+    inputs = (0, 0)
+
+    @classmethod
+    def shape(cls, draft: Draft) -> Shape:
+        return Shape(origin="feed" if draft.options.many else None)
+
+    def on_start(self, op: Operator) -> None:
+        count = len(op.options.statuses)
+        if op.many and op.options.sized:
+            op.expect(count)
+        for key in map(Key.at, range(count)) if op.many else [WHOLE]:
+            op.run(key, (), ())
+        if not count:
+            op.run(Key(END), (), ())
+
+    def on_result(self, op: Operator, result: Item, step: int) -> None:
+        if result.key.text == END:
+            op.abort(result.failing("feed", "it broke off")) if op.options.breaks_off else op.finish()
+            return
+        status = op.options.statuses[int(result.key.text or 0)]
+        error = Failure("feed", f"it was {status}") if status in ("failed", "cancelled") else None
+        op.give(result if status == "completed" else Item(result.key, status, error=error))
+        if op.many and not op.pending:
+            op.run(Key(END), (), ())
+
+
+class Bench(World):
+    answered = False
+    raised: Exception | None = None
+
+    def __init__(self, kind: type[Kind], trial: Trial) -> None:
+        """Raises `PlanRejected` if the kind does not take these options, agents and inputs."""
+        self.trial = trial
+        self.feeds = {f"in{index}": feed for index, feed in enumerate(trial.feeds)}
+        names = [f"agent{index}" for index in range(len(trial.agents))]
+        operators = [
+            {"name": name, "kind": _Feeder.name, "agent": "feed", "statuses": [item.status for item in feed.items]}
+            | {"many": feed.many, "sized": feed.sized, "breaks_off": feed.breaks_off}
+            for name, feed in self.feeds.items()
+        ]
+        subject = {"name": SUBJECT, "kind": kind.name, "agent": names or None, "inputs": list(self.feeds)}
+        # A second reader keeps the feeds going whatever the subject lets go of, so that it can be sent late items.
+        sink = {"name": "sink", "kind": _Sink.name, "inputs": list(self.feeds)}
+        plan = {"name": "bench", "operators": [*operators, trial.options | subject, sink]}
+        grants = dict.fromkeys([*names, "feed"], AgentGrant(parameters=(None,), variadic=True))
+        kinds = {each.name: each for each in (_Feeder, _Sink, kind)}
+        super().__init__(Setup(plan, {"concurrency": 10_000}, grants, kinds), self._result)
+        self.many = self.setup.topology.operators[SUBJECT].shape.many
+
+    def outcome(self) -> tuple[Outcome[Any], dict[str, Outcome[Any]]]:
+        """How the operator ended, and its items by key."""
+
+        def outcome(record: Record) -> Outcome[Any]:
+            return Outcome(record.status, record.value and plain(record.value, self.log.blob))  # type: ignore[arg-type]
+
+        own = (record for record in self.audit.records if record.operator == SUBJECT)
+        items = {record.key or "": outcome(record) for record in own if record.type in ITEM_RECORDS.values()}
+        return outcome(self.audit.ends[SUBJECT]), dict(sorted(items.items()))
+
+    def arrivals(self) -> list[tuple[int, str]]:
+        """The input and key of each item, in the order in which they were given."""
+        given = (record for record in self.audit.records if record.operator in self.feeds)
+        return [(int((record.operator or "")[2:]), record.key or "") for record in given if self._is_item(record)]
+
+    def story(self) -> str:
+        shapes = ", ".join(f"{name} ({'many values' if it.many else 'one value'})" for name, it in self.feeds.items())
+        heading = f"options {self.trial.options}, {len(self.trial.agents)} agent(s), inputs: {shapes or 'none'}"
+        return "\n".join([heading, *tell(self, self._retold)])
+
+    def _is_item(self, record: Record) -> bool:
+        if self.feeds[record.operator or ""].many:
+            return record.type in ITEM_RECORDS.values()
+        return record is self.audit.ends.get(record.operator or "")
+
+    def _retold(self, event: Move | Record) -> Move | Record | str | None:
+        """The feeds' own workings are no part of the story."""
+        feed = self.feeds.get(event.operator or "")
+        if isinstance(event, Record):
+            return event if event.operator == SUBJECT and event.type not in ("OperatorStarted", "AttemptLost") else None
+        if feed is None:
+            return event
+        if event.key == END:
+            return f"{event.operator} ends as {feed.end}"
+        item = feed.items[int(event.key or 0)]
+        shown = json.dumps(jsonable(encode(item.value), bytes)) if item.status == "completed" else item.status
+        return f"{place(event.operator, event.key)} arrives: {shown:.80}"
+
+    def _result(self, attempt: Attempt, detail: int, fetch: Fetch) -> bytes | None:
+        work = attempt.work
+        if feed := self.feeds.get(attempt.node.name):
+            return encode(None if work.key.text == END else feed.items[int(work.key.text or 0)].value)
+        arguments = [plain(argument, fetch) for argument in work.arguments]
+        try:
+            result = self.trial.agents[work.agent](*arguments)
+        except Exception as error:
+            self.raised = error
+            return None
+        self.answered = True
+        return None if result is None and work.required else encode(result)
+
+
+class _Sink(Kind):
+    name = "sink"
+    agents = (0, 0)
+    inputs = (0, None)
+
+    def on_start(self, op: Operator) -> None:
+        if not op.open_inputs:
+            op.give(Item(WHOLE))
+
+    def on_end(self, op: Operator, source: object) -> None:
+        self.on_start(op)

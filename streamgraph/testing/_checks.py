@@ -1,0 +1,68 @@
+"""The laws that records alone cannot show: they compare the scheduler, the kernel and the read models."""
+
+from streamgraph.kernel import Kernel
+from streamgraph.projections import Snapshot
+from streamgraph.testing._audit import LIMITS
+from streamgraph.testing._errors import LawBroken, require
+from streamgraph.testing._machine import Machine
+
+READERS = "readers see what the kernel knows"
+
+
+def check_permits(machine: Machine) -> None:
+    """With no commit in flight, the scheduler has out exactly what running work holds, and that fits the limits."""
+    limits, jobs = machine.scheduler.limits, machine.jobs
+    holders = [job for job in jobs if job.holds_permits]
+    # A dropped coordinator's lane keeps the grants that were never launched until its last job has stopped.
+    if machine.scheduler.stock.store.held != len(holders) and not any(job.coordinator.gone for job in jobs):
+        finding = f"{machine.scheduler.stock.store.held:g} permits are out, and {len(holders)} attempts hold one"
+        raise LawBroken("no permit leaks", finding)
+    if len(jobs) < 2:
+        return
+    require(len(holders) <= limits.concurrency, LIMITS, f"{len(holders)} attempts run at once")
+    for pool, size in limits.pools().items():
+        taken = sum((job.seat.spec.needs or {}).get(pool, 0) for job in holders)
+        require(taken <= size + 1e-6, LIMITS, f"{taken} of pool {pool} is taken")
+    for job in holders:
+        if (most := job.seat.spec.concurrency) and sum(other.seat is job.seat for other in holders) > most:
+            raise LawBroken(LIMITS, f"{job.seat.spec.name} runs more than {most} at once")
+    writers = [job.place for job in jobs if (folder := job.seat.spec.workspace) and folder.access == "write"]
+    require(len(writers) < 2, LIMITS, f"{writers} write to one workspace at once")
+
+
+def check_inputs(kernel: Kernel) -> None:
+    """What a completed operator took from another is what that one gives in its last generation."""
+    for node in kernel.nodes.values():
+        for port in node.inputs if node.end and node.end.status == "completed" else ():
+            source = port.upstream
+            if port.edge.take == "results" and port.edge.key is None and source.many == port.many:
+                given = source.outputs if source.many else {"": source.end}
+                for key, item in port.items.items():
+                    now = given.get(key)
+                    if item.status == "completed" and not (now and now.value == item.value):
+                        finding = f"{node.name} has completed on an old value of {source.name}[{key}]"
+                        raise LawBroken("no result rests on a superseded input", finding)
+
+
+def check_snapshot(snapshot: Snapshot, kernel: Kernel) -> None:
+    """With all committed, what is folded from the records agrees with the state that made them."""
+
+    def agree(what: str, shown: object, known: object) -> None:
+        if shown != known:
+            raise LawBroken(READERS, f"a snapshot shows {what} as {shown}, and the kernel has {known}")
+
+    agree("the status", snapshot.status, kernel.status)
+    agree("the gates", {gate.id for gate in snapshot.gates}, set(kernel.questions))
+    for name, node in kernel.nodes.items():
+        shown = snapshot.operators[name]
+        agree(f"the end of {name}", None if shown.ended is None else shown.status, node.end and node.end.status)
+        agree(f"the generation of {name}", shown.generation, node.generation)
+        if node.many:
+            agree(f"the completed items of {name}", shown.items.get("completed", 0), node.counts.get("completed", 0))
+        attempts = [each for each in kernel.attempts.values() if each.node is node]
+        running = {each.position for each in shown.running}
+        agree(
+            f"the attempts of {name}",
+            running,
+            running & {each.id for each in attempts} | {each.id for each in attempts if not each.fenced},
+        )

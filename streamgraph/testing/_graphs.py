@@ -1,0 +1,177 @@
+"""A user's own graph on a real host and store, in virtual time."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from copy import copy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from streamgraph.admission import parse_plan
+from streamgraph.builder import Graph
+from streamgraph.contract import Kind
+from streamgraph.host import Host, Run
+from streamgraph.log import open_store
+from streamgraph.projections import RecordView, Snapshot, read_records
+from streamgraph.replay import replay
+from streamgraph.runtimes import Agent, as_agent
+from streamgraph.testing._clock import virtual_time
+from streamgraph.testing._machine import WORKSPACE
+from streamgraph.testing._plans import AGENTS, POOLS, RESULTS
+from streamgraph.testing._trials import StandIn
+from streamgraph.vocabulary.errors import BadValue, ReplayDiverged, RunFailed
+from streamgraph.vocabulary.plans import Plan
+
+YEAR = 365 * 24 * 3600.0
+
+
+class Stub:
+    """An agent that takes `seconds` and then gives its next answer, the last one for ever.
+
+    An answer that is an exception is raised, and one that is a function is called with the inputs.
+    """
+
+    def __init__(self, *answers: Any, seconds: float = 0.0) -> None:
+        self.calls: list[tuple[Any, ...]] = []
+        self._answers, self._seconds = answers or (None,), seconds
+
+    async def __call__(self, *inputs: Any) -> Any:
+        answer = self._answers[min(len(self.calls), len(self._answers) - 1)]
+        self.calls.append(inputs)
+        await asyncio.sleep(self._seconds)
+        if isinstance(answer, BaseException) or (isinstance(answer, type) and issubclass(answer, BaseException)):
+            raise answer
+        return answer(*inputs) if callable(answer) else answer
+
+
+class Finished(msgspec.Struct):
+    """A run that has ended."""
+
+    id: str
+    snapshot: Snapshot
+    records: list[RecordView]
+    seconds: float
+    """How long it took in virtual time."""
+    _value: Any
+    _failure: RunFailed | None
+
+    @property
+    def status(self) -> str:
+        return self.snapshot.status
+
+    @property
+    def result(self) -> Any:
+        """The output's value. Raises `RunFailed`."""
+        if self._failure:
+            raise self._failure
+        return self._value
+
+
+def run_graph(
+    graph: Graph[Any] | Plan | Mapping[str, Any],
+    input: object = None,
+    *,
+    stubs: Mapping[str, Callable[..., Any]] | None = None,
+    during: Callable[[Run[Any]], Awaitable[None]] | None = None,
+    within: float = YEAR,
+    budget: Mapping[str, Any] | None = None,
+    context: Mapping[str, object] | None = None,
+    db: str | os.PathLike[str] | None = None,
+    **host: Any,
+) -> Finished:
+    """Run a graph to its end on virtual time, and check that it replays. Other keywords go to `Host`.
+
+    `stubs` replace agents by name, and keep what those were declared with, such as their effect. `during(run)` plays
+    the user meanwhile. A run that has not ended `within` so many virtual seconds is an `AssertionError`.
+    """
+    agents, kinds = dict(host.pop("agents", {})), list(host.pop("kinds", ()))
+    if isinstance(graph, Graph):
+        agents |= graph.agents
+        kinds += graph.kinds.values()
+    plan = graph.plan() if isinstance(graph, Graph) else parse_plan(graph)
+    named = {name for spec in plan.operators for name in spec.agents}
+    if plan.supervisor and plan.supervisor.agent:
+        named.add(plan.supervisor.agent)
+    for name, stub in (stubs or {}).items():
+        if name not in named and name not in agents:
+            raise BadValue(f"there is no agent {name!r} to stub; the plan names {sorted(named)}")
+        agents[name] = _in_place_of(as_agent(agents[name]), stub) if name in agents else stub
+    if isinstance(graph, Graph):
+        graph = copy(graph)
+        graph.agents = agents
+
+    @virtual_time
+    async def play(path: str | os.PathLike[str]) -> Finished:
+        async with Host(path, agents=agents, kinds=kinds, **host) as opened:
+            run = await opened.start(graph, input, budget=budget, context=context)
+            return await _watch(run, during, within)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = db or Path(folder, "runs.db")
+        finished = play(path)
+        with open_store(path) as store:
+            replay(store, finished.id, kinds)
+            fetch = cache(store.blob)
+            finished.records = [RecordView(record, finished.id, fetch) for record in read_records(store, finished.id)]
+            for record in finished.records:
+                record.as_json()  # This fills the cache, as the store is about to go.
+    return finished
+
+
+def _in_place_of(agent: Agent[..., Any], stub: Callable[..., Any]) -> Agent[..., Any]:
+    if isinstance(stub, Agent):
+        return stub
+    entry = Agent(stub, effect=agent.effect, tools=agent.tools, requires_gate=agent.requires_gate)
+    entry.reconcile, entry.call.returns = agent.reconcile, agent.call.returns
+    entry.grant = msgspec.structs.replace(entry.grant, reconciles=agent.grant.reconciles)
+    return entry
+
+
+async def _watch(run: Run[Any], during: Callable[[Run[Any]], Awaitable[None]] | None, within: float) -> Finished:
+    loop, value, failure = asyncio.get_running_loop(), None, None
+    began = loop.time()
+    try:
+        async with asyncio.timeout(within) as deadline:
+            if during:
+                await during(run)
+            value = await run.result()
+    except RunFailed as error:
+        failure = error
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        operators = (await run.snapshot()).operators
+        left = ", ".join(f"{name} is {each.status}" for name, each in operators.items() if each.ended is None)
+        raise AssertionError(f"the run has not ended within {within:g} virtual seconds: {left}") from None
+    return Finished(run.id, await run.snapshot(), [], loop.time() - began, value, failure)
+
+
+def assert_replays(store: str | os.PathLike[str], *, kinds: Iterable[type[Kind]] = ()) -> int:
+    """Check that every run in a store still replays under today's kinds, and say how many there are."""
+    own, diverged = list(kinds), []
+    with open_store(store) as opened:
+        runs = opened.runs(archived=None)
+        for info in runs:
+            try:
+                replay(opened, info.id, own)
+            except ReplayDiverged as error:
+                diverged.append(str(error))
+    if not runs:
+        raise AssertionError(f"{store} holds no runs, so nothing was checked")
+    if diverged:
+        raise AssertionError("\n\n".join([f"{len(diverged)} of {len(runs)} runs no longer replay.", *diverged[:5]]))
+    return len(runs)
+
+
+def sample_host(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """Keywords for `Host` or `run_graph`: what generated plans name, with `folder` as their workspace."""
+    agents = {}
+    for name, grant in AGENTS.items():
+        answer = StandIn(RESULTS[name], 0, flaky=False)
+        stub = Stub(None if name == "boss" else answer, seconds=1)
+        agents[name] = Agent(stub, effect=grant.effect, reconcile=stub if grant.reconciles else None)
+    return {"agents": agents, "limits": dict(POOLS), "workspaces": {WORKSPACE: folder}}

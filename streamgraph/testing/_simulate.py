@@ -1,0 +1,161 @@
+"""The whole engine under a random plan and random trouble, all of it decided by one seed."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from random import Random
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from streamgraph.kernel import TRANSITIONS, _lifecycle
+from streamgraph.projections import RunProjection
+from streamgraph.testing._chaos import Chaos
+from streamgraph.testing._checks import check_snapshot
+from streamgraph.testing._errors import LawBroken, as_broken
+from streamgraph.testing._machine import RUN
+from streamgraph.testing._plans import Data, random_setup, scripted, setup_of
+from streamgraph.testing._story import plainer, shorter, shrink, tell
+from streamgraph.testing._world import Move, World
+from streamgraph.vocabulary.errors import BadLimit, PlanRejected
+from streamgraph.vocabulary.records import Record
+
+MOST_TROUBLE = 40  # Moves, before the faults stop.
+PATIENCE = 1000  # Moves, after they have.
+
+
+class History(msgspec.Struct):
+    plan: Data
+    limits: Data
+    moves: list[Move]
+
+
+class Campaign(msgspec.Struct):
+    """What a range of seeds came to."""
+
+    histories: int = 0
+    records: int = 0
+    reached: Counter[tuple[str, str]] = msgspec.field(default_factory=Counter)
+    """How often each row of the lifecycle table was taken."""
+    failures: dict[str, list[int]] = {}
+    """The seeds that broke each law. `simulate` tells the story of one."""
+
+    @property
+    def unreached(self) -> list[tuple[str, str]]:
+        return [row for row in TRANSITIONS if not self.reached[row]]
+
+    def absorb(self, other: "Campaign") -> None:
+        self.histories += other.histories
+        self.records += other.records
+        self.reached += other.reached
+        for law, seeds in other.failures.items():
+            self.failures.setdefault(law, []).extend(seeds)
+
+
+def simulate(seed: int) -> list[Record]:
+    """Play one seed's history and give its records, or raise `LawBroken` with the shrunk story."""
+    history, world, broken = _explore(seed)
+    if broken:
+        broken = shrink(history, _replayed(history) or broken, _simpler, _replayed)
+        broken.reproduce = f"python -m streamgraph.testing --seed {seed}"
+        raise broken
+    return world.audit.records
+
+
+def campaign(seeds: Iterable[int]) -> Campaign:
+    """Play many histories, and go on past those that fail."""
+    result = Campaign()
+    with _counting_rows(result.reached):
+        for seed in seeds:
+            _, world, broken = _explore(seed)
+            result.histories += 1
+            result.records += len(world.audit.records)
+            if broken:
+                result.failures.setdefault(broken.law, []).append(seed)
+    return result
+
+
+def _explore(seed: int) -> tuple[History, World, LawBroken | None]:
+    random = Random(seed)
+    setup, limits = random_setup(random)
+    history, world = History(setup.plan, limits, []), World(setup, scripted)
+    chaos = Chaos(random, world)
+
+    def moves() -> Iterator[Move]:
+        for _ in range(random.randint(1, MOST_TROUBLE)):
+            if not world.audit.ended:
+                history.moves.append(move := chaos.move())
+                yield move
+
+    return history, world, _played(world, moves())
+
+
+def _played(world: World, moves: Iterable[Move]) -> LawBroken | None:
+    try:
+        world.start()
+        for move in moves:
+            world.play(move)
+        world.play(Move("fast_disk"))
+        projection = RunProjection(RUN, world.log.blob)
+        projection.apply(world.audit.records)
+        check_snapshot(projection.snapshot(), world.host.kernel)
+        world.finish(PATIENCE)
+    except Exception as error:
+        return as_broken(error)
+    return None
+
+
+def _replayed(history: History) -> LawBroken | None:
+    try:
+        world = World(setup_of(history.plan, history.limits), scripted)
+    except (PlanRejected, BadLimit):
+        return None
+    if broken := _played(world, history.moves):
+        settings = {name: it for name, it in history.plan.items() if name not in ("name", "operators")}
+        operators = [f"  {json.dumps(spec)}" for spec in history.plan["operators"]]
+        heading = f"plan {json.dumps(settings)}, limits {json.dumps(history.limits)}"
+        broken.story = "\n".join([heading, *operators, "the run starts", *tell(world)])
+    return broken
+
+
+def _simpler(history: History) -> Iterator[History]:
+    plan, moves, operators = history.plan, history.moves, history.plan["operators"]
+    for fewer in shorter(moves):
+        yield replace(history, moves=fewer)
+    for simpler in plainer(plan, keep=("name", "operators")):
+        yield replace(history, plan=simpler)
+    for index, spec in reversed(list(enumerate(operators))):
+        for stand_in in _simpler_operators(spec):
+            yield replace(history, plan=plan | {"operators": [*operators[:index], *stand_in, *operators[index + 1 :]]})
+    for limits in plainer(history.limits):
+        yield replace(history, limits=limits)
+    for index, move in enumerate(moves):
+        for batch in filter(None, shorter(move.detail)) if isinstance(move.detail, list) else ():
+            yield replace(history, moves=[*moves[:index], replace(move, detail=batch), *moves[index + 1 :]])
+
+
+def _simpler_operators(spec: Data) -> Iterator[list[Data]]:
+    yield []
+    edges = spec["inputs"]
+    yield from ([each] for each in plainer(spec, keep=("name", "kind", "inputs")))
+    yield from ([spec | {"inputs": fewer}] for fewer in shorter(edges))
+    for index, edge in enumerate(edges):
+        from_input = [{"from": "input"}, {"from": "input", "take": "items"}] if edge["from"] != "input" else []
+        for simpler in [*plainer(edge, keep=("from",)), *from_input]:
+            yield [spec | {"inputs": [*edges[:index], simpler, *edges[index + 1 :]]}]
+
+
+@contextlib.contextmanager
+def _counting_rows(reached: Counter[tuple[str, str]]) -> Iterator[None]:
+    class Counting(dict[Any, Any]):
+        def __getitem__(self, row: Any) -> Any:
+            reached[row] += 1
+            return TRANSITIONS[row]
+
+    _lifecycle.TRANSITIONS = Counting()
+    try:
+        yield
+    finally:
+        _lifecycle.TRANSITIONS = TRANSITIONS

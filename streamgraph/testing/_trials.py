@@ -1,0 +1,133 @@
+"""Random trials for a kind: its options, agents and input streams, and then what happens in which order."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from random import Random
+from typing import Any
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from streamgraph.contract import Kind, Outcome, encode
+from streamgraph.testing._bench import SUBJECT, Bench, Feed, Trial
+from streamgraph.testing._plans import PREDICATES, Data, chance
+from streamgraph.testing._story import shorter
+from streamgraph.testing._world import Move
+from streamgraph.vocabulary.outcomes import Status
+
+# Few enough that equal values are common.
+SAMPLES: tuple[Any, ...] = (0, 1, "a", {"n": 0}, {"n": 1}, [0, 1])
+MOST_ITEMS = 4
+MOST_MOVES = 30
+
+_TOMBSTONES: tuple[Status, ...] = ("skipped", "failed", "failed", "cancelled")
+
+
+class StandIn:
+    """An agent whose answer is arbitrary, but always the same for the same arguments. Now and then it raises."""
+
+    def __init__(self, results: Sequence[Any], salt: int, flaky: bool) -> None:
+        self._results, self._salt, self._flaky = results, salt, flaky
+
+    def __call__(self, *arguments: Any) -> Any:
+        random = Random(crc32(encode(arguments), self._salt))
+        if self._flaky and chance(random, 0.3):
+            raise RuntimeError("the agent raised")
+        return random.choice(self._results)
+
+
+def count_within(random: Random, bounds: tuple[int, int | None]) -> int:
+    fewest, most = bounds
+    return random.randint(fewest, fewest + 2 if most is None else min(most, fewest + 2))
+
+
+def random_feed(random: Random, values: Sequence[Any], many: bool, faults: float) -> Feed:
+    items: list[Outcome[Any]] = [
+        Outcome(random.choice(_TOMBSTONES)) if chance(random, faults) else Outcome("completed", random.choice(values))
+        for _ in range(random.randint(0, MOST_ITEMS) if many else 1)
+    ]
+    return Feed(many, items, many and chance(random, 0.5), many and chance(random, faults / 2))
+
+
+def random_options(random: Random, kind: type[Kind]) -> Data:
+    """Small values for the options whose types say what they take. The others keep their defaults."""
+    fields = kind.options.model_fields
+    return {
+        name: random.choice(choices)
+        for name, choices in _option_choices(kind).items()
+        if choices and (chance(random, 0.5) or fields[name].is_required())
+    }
+
+
+def smaller_options(options: Data, kind: type[Kind]) -> Iterator[Data]:
+    for name, choices in _option_choices(kind).items():
+        if choices and type(choices[0]) in (int, float):
+            default = kind.options.model_fields[name].default
+            current = options.get(name, default)
+            if type(current) in (int, float):
+                yield from (options | {name: choice} for choice in choices if choice < current)
+            if default is not None:
+                continue
+        if name in options:
+            yield {other: value for other, value in options.items() if other != name}
+
+
+@lru_cache(maxsize=8)
+def _option_choices(kind: type[Kind]) -> dict[str, list[Any]]:
+    fields = kind.options.model_json_schema(by_alias=False).get("properties", {})
+    return {
+        name: [it for form in field.get("anyOf", [field]) for it in _choices(form)] for name, field in fields.items()
+    }
+
+
+def _choices(schema: Data) -> Sequence[Any]:
+    if schema.get("$ref", "").endswith("/Predicate"):
+        return PREDICATES
+    if schema.get("type") in ("integer", "number"):
+        least = schema.get("minimum", schema.get("exclusiveMinimum", 0) + 1)
+        return [number for number in (least, least + 1, least + 2) if number <= schema.get("maximum", number)]
+    return [False, True] if schema.get("type") == "boolean" else schema.get("enum", ())
+
+
+def random_moves(random: Random, bench: Bench, *, steering: bool) -> Iterator[Move]:
+    """Arrivals, results and waits in any order. With `steering`, also cancellations and a person's every answer."""
+    for _ in range(MOST_MOVES):
+        moves = [Move("succeed", *job.place) for job in bench.jobs if not job.interrupted]
+        own = [move.key for move in moves if move.operator == SUBJECT]
+        for asked in bench.audit.questions.values():
+            own.append(asked.key or "")
+            moves.append(Move("answer", SUBJECT, own[-1], "reject" if steering and chance(random, 0.4) else "approve"))
+        if not moves:
+            return
+        if steering and chance(random, 0.12):
+            controls: list[Data] = [{"type": "cancel_operator", "key": key} for key in own[:3]]
+            controls += [{"type": "cancel_operator"}, {"type": "accept_partial_result"}]
+            yield Move("user", detail=[random.choice(controls) | {"operator": SUBJECT}])
+        elif bench.host.kernel.timers.next < float("inf") and chance(random, 0.2):
+            yield Move("wait", detail=bench.host.kernel.timers.next - bench.now + 1e-6)
+        else:
+            yield random.choice(moves)
+
+
+def simpler(trial: Trial, plain_value: Any) -> Iterator[Trial]:
+    """Trials with one move, item or oddity less."""
+    yield from (replace(trial, moves=moves) for moves in shorter(trial.moves))
+    plain: Outcome[Any] = Outcome("completed", plain_value)
+    for number in range(MOST_ITEMS):
+        if any(feed.many and len(feed.items) > number for feed in trial.feeds):
+            yield _without_item(trial, number)
+    for index, feed in enumerate(trial.feeds):
+        feeds = [replace(feed, items=items) for items in shorter(feed.items) if feed.many]
+        feeds += [replace(feed, sized=False), replace(feed, breaks_off=False)]
+        feeds += [replace(feed, items=[*feed.items[:n], plain, *feed.items[n + 1 :]]) for n in range(len(feed.items))]
+        for each in feeds:
+            if encode(each) != encode(feed):
+                yield replace(trial, feeds=[*trial.feeds[:index], each, *trial.feeds[index + 1 :]])
+
+
+def _without_item(trial: Trial, number: int) -> Trial:
+    """Later items move up, and the moves that name them follow."""
+    feeds = [replace(it, items=it.items[:number] + it.items[number + 1 :]) if it.many else it for it in trial.feeds]
+    keys = {str(later): str(later - 1) for later in range(number + 1, MOST_ITEMS)}
+    moves = [replace(move, key=keys.get(move.key, move.key)) for move in trial.moves if move.key != str(number)]
+    return replace(trial, feeds=feeds, moves=moves)

@@ -1,0 +1,281 @@
+"""One run and all that surrounds it: a clock, a log, machines, agents and a user.
+
+Nothing here is random. A history is a list of moves, each of which names its subject by operator and key and is skipped
+if that does not exist, so any part of a history is a history too. That is what makes shrinking work.
+"""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import msgspec
+
+from streamgraph.admission import Topology, admit
+from streamgraph.contract import Kind
+from streamgraph.kernel import Kernel, Verdicts
+from streamgraph.kernel._invariants import check_invariants
+from streamgraph.log import Store
+from streamgraph.replay import rebuild
+from streamgraph.scheduler import Limits
+from streamgraph.testing._agents import FAULT, Agents, Script
+from streamgraph.testing._audit import PROGRESS, Audit
+from streamgraph.testing._checks import check_inputs, check_permits
+from streamgraph.testing._errors import LawBroken, require
+from streamgraph.testing._machine import RUN, WORKSPACE, Coordinator, Job, Machine, MemoryLog
+from streamgraph.values import encode, stow
+from streamgraph.vocabulary import facts
+from streamgraph.vocabulary.errors import ReplayDiverged
+from streamgraph.vocabulary.grants import AgentGrant, Grants
+from streamgraph.vocabulary.outcomes import SUPERVISOR, USER
+from streamgraph.vocabulary.records import Record
+
+REPLAYS = "replay gives the same records"
+
+
+class Move(msgspec.Struct, frozen=True):
+    what: str
+    operator: str = ""
+    key: str = ""
+    detail: Any = 0
+    newest: bool = False  # Of several attempts at one item. An older one has been superseded.
+
+
+class Setup:
+    """An admitted plan, and the host that it is to run on. Raises `PlanRejected`."""
+
+    def __init__(
+        self,
+        plan: dict[str, Any],
+        limits: Mapping[str, Any],
+        agents: dict[str, AgentGrant],
+        kinds: Mapping[str, type[Kind]],
+        input: object = None,
+    ) -> None:
+        self.plan, self.kinds = plan, kinds
+        self.limits = Limits.parse(limits)
+        grants = Grants(agents, self.limits.pools(), (WORKSPACE,))
+        self.topology: Topology = admit(plan, grants, kinds)
+        self.blobs: dict[bytes, bytes] = {}
+        stored = [stow(encode(each), self.blobs) for each in (self.topology.plan.as_data(), grants, input)]
+        versions = {spec["kind"]: kinds[spec["kind"]].version for spec in plan["operators"]}
+        self.started = facts.Started(stored[0], stored[1], stored[2], encode({}), "nonce", versions)
+
+
+class World:
+    now = 0.0
+    slow = False  # Commits stay in flight until a move syncs them.
+    deposed: Coordinator | None = None  # One that has yet to find out.
+
+    def __init__(self, setup: Setup, script: Script) -> None:
+        self.setup = setup
+        self.agents = Agents(self, script)
+        self.log = MemoryLog()
+        self.audit = Audit(setup.plan)
+        self.events: list[Move | Record] = []
+        self.host = Coordinator(Machine(self, setup.limits))
+        self.host.kernel = Kernel(setup.topology, self.host.verdicts)
+        self.sent: list[facts.Fact] = []  # What may arrive again.
+
+    def start(self) -> None:
+        self.host.blobs.update(self.setup.blobs)
+        self.host.apply(self.setup.started)
+        self._settle()
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self.deposed.engine.jobs + self.host.engine.jobs if self.deposed else self.host.engine.jobs
+
+    @property
+    def moves(self) -> list[Move]:
+        """Those that applied."""
+        return [event for event in self.events if isinstance(event, Move)]
+
+    def play(self, move: Move) -> None:
+        told = len(self.events)
+        if act := getattr(self.agents, move.what, None):
+            if jobs := [job for job in self.jobs if job.place == (move.operator, move.key)]:
+                self.events.append(move)
+                done = act(jobs[-1 if move.newest else 0], move.detail)
+            else:
+                done = False
+        else:
+            self.events.append(move)
+            done = not self.audit.ended and getattr(self, f"_{move.what}")(move)
+        if done is False:
+            del self.events[told:]
+        else:
+            self._settle()
+
+    def finish(self, most_moves: int) -> None:
+        """Stop the faults, be a helpful user, demand an end, and check that the whole of it replays."""
+        self.play(Move("fast_disk"))
+        for _ in range(most_moves):
+            if not (move := self._helpful_move()):
+                break
+            self.play(move)
+        require(move is None, PROGRESS, f"it is still going after {most_moves} more moves")
+        require(self.audit.ended, PROGRESS, "nothing is running, due or asked, but the run has not ended")
+        scheduler = self.host.engine.scheduler
+        scheduler.check_invariants()
+        require(not scheduler.stock.lanes, "no permit leaks", "the scheduler keeps a lane of a run that has ended")
+        check_inputs(self.host.kernel)
+        self._rebuilt(Verdicts(self.log.blob, {}))
+
+    def committed(self, records: list[Record]) -> None:
+        self.events += records
+        for record in records:
+            self.audit.read(record)
+
+    def _helpful_move(self) -> Move | None:
+        audit, kernel = self.audit, self.host.kernel
+        for index, job in enumerate(jobs := self.jobs):
+            if not job.waiting:
+                newest = any(other.place == job.place for other in jobs[:index])
+                return Move("stop" if job.interrupted else "succeed", *job.place, len(audit.records), newest)
+        if audit.ended:
+            return None
+        for asked in audit.questions.values():
+            return Move("answer", asked.operator or "", asked.key or "", "approve")
+        for doubt in audit.doubts.values():
+            control = {"type": "resolve_outcome", "operator": doubt.operator, "key": doubt.key or ""}
+            return Move("user", detail=[control | {"decision": "retry"}])
+        if self.host.wake and kernel.topology.plan.supervisor and kernel.topology.plan.supervisor.agent:
+            return Move("end_turn")
+        if audit.paused and not audit.closing:
+            return Move("user", detail=[{"type": "resume_subgraph"}])
+        for scope, account in kernel.budgets.accounts.items():
+            if account.holds and "budget" in kernel.held.values() and not audit.closing and not kernel.timers.moving:
+                where = dict([scope.split(" ", 1)]) if " " in scope else {}
+                return Move("user", detail=[{"type": "set_budget", "budget": {"on_exhausted": "end"}, **where}])
+        return None if (due := self._due()) == float("inf") else Move("wait", detail=max(due - self.now, 0) + 1e-6)
+
+    def _due(self) -> float:
+        wake = self.host.engine.scheduler.next_wake()
+        return min(self.host.kernel.timers.next, float("inf") if wake is None else max(wake, self.now + 1e-4))
+
+    def _settle(self) -> None:
+        for host in (self.deposed, self.host):
+            while host and not host.gone and not host.sealed:
+                host.cycle()
+                if not host.sealed:
+                    check_permits(host.engine)
+                    break
+                check_invariants(host.kernel)
+                if not self.slow:
+                    host.sync()
+
+    def _rebuilt(self, verdicts: Verdicts) -> Kernel:
+        try:
+            return rebuild(cast(Store, self.log), RUN, self.setup.kinds, verdicts)
+        except ReplayDiverged as error:
+            raise LawBroken(REPLAYS, str(error)) from error
+
+    def _resume_on(self, machine: Machine, *first: facts.Fact) -> None:
+        if not self.audit.ended:
+            self.host = host = Coordinator(machine)
+            host.kernel = self._rebuilt(host.verdicts)
+            for fact in (*first, facts.Resumed()):
+                host.apply(fact)
+
+    # What the surroundings do. A move that returns False did not apply.
+
+    def _wait(self, move: Move) -> None:
+        until = self.now + move.detail
+        while not self.host.sealed and not self.host.gone and (due := self._due()) <= until:
+            self.now = max(self.now, due)
+            if self.host.kernel.timers.next <= self.now:
+                self.host.apply(facts.Ticked())
+            self._settle()
+        self.now = until
+
+    def _freeze(self, move: Move) -> None:
+        self.now += move.detail
+
+    def _slow_disk(self, move: Move) -> bool:
+        changed, self.slow = not self.slow, True
+        return changed
+
+    def _fast_disk(self, move: Move) -> bool:
+        changed, self.slow = self.slow, False
+        self._sync(move)
+        return changed
+
+    def _sync(self, move: Move) -> bool:
+        hosts = [host for host in (self.deposed, self.host) if host and host.sealed]
+        for host in hosts:
+            host.sync()
+        return bool(hosts)
+
+    def _fail_commit(self, move: Move) -> bool:
+        if not self.host.sealed:
+            return False
+        self.host.drop()
+        self._resume_on(self.host.engine)
+        return True
+
+    def _crash(self, move: Move) -> None:
+        if self.host.sealed and move.detail:  # The commit landed, but nobody heard.
+            self.host.write()
+        self.host.drop()
+        self._resume_on(Machine(self, self.setup.limits))
+
+    def _take_over(self, move: Move) -> None:
+        self.deposed = self.host
+        self._resume_on(Machine(self, self.setup.limits))
+
+    def _fork(self, move: Move) -> bool:
+        if self.audit.closing:
+            return False
+        self.host.drop()
+        later = [(name, None, ("send",)) for name in self.audit.specs if move.detail]
+        self._resume_on(Machine(self, self.setup.limits), facts.Forked("parent", 0.0, {}, {}, [*later]))
+        return True
+
+    def _suspend(self, move: Move) -> None:
+        self._fast_disk(move)
+        self.host.halt()
+        self.host.apply(facts.Suspended("its host was left"))
+        self._settle()
+        self._crash(move)
+
+    def _set_limits(self, move: Move) -> bool:
+        machine = self.host.engine
+        if machine.jobs or self.host.sealed:  # Holders keep what they have, which would look like a limit passed.
+            return False
+        machine.scheduler.set_limits(move.detail)
+        return True
+
+    def _repeat(self, move: Move) -> bool:
+        if not self.sent:
+            return False
+        fact, kernel = self.sent[-1 - move.detail % len(self.sent)], self.host.kernel
+        if isinstance(fact, facts.AttemptFact) and fact.attempt in kernel.attempts:
+            return False
+        self.host.apply(facts.Ticked())
+        before, decided = kernel.position, not isinstance(fact, facts.Controlled) or fact.key in kernel.receipts
+        self.host.apply(fact)
+        require(kernel.position == before or not decided, "a late or repeated fact changes nothing", repr(fact))
+        return True
+
+    def _user(self, move: Move) -> None:
+        # A control's value travels as a reference.
+        controls = [each | {"value": encode(each["value"])} if "value" in each else each for each in move.detail]
+        actor = SUPERVISOR if move.what == "supervisor" else USER
+        self.sent.append(facts.Controlled(f"c{len(self.sent)}", actor, controls))
+        self.host.apply(self.sent[-1])
+
+    _supervisor = _user
+
+    def _answer(self, move: Move) -> bool:
+        for id, asked in self.audit.questions.items():
+            if (asked.operator, asked.key or "") == (move.operator, move.key):
+                value = {"value": {"n": 7}} if move.detail == "supply" else {}
+                self._user(Move("user", detail=[{"type": "answer_gate", "gate": id, "decision": move.detail, **value}]))
+                return True
+        return False
+
+    def _end_turn(self, move: Move) -> bool:
+        wake, self.host.wake = self.host.wake, None
+        if wake:
+            self.sent.append(facts.TurnEnded(wake.position, wake.position, FAULT if move.detail else None))
+            self.host.apply(self.sent[-1])
+        return wake is not None

@@ -1,0 +1,192 @@
+"""Every built-in kind keeps the laws, and agrees with a naive model that sees all of its input at once."""
+
+import pytest
+
+from streamgraph import Outcome
+from streamgraph.operators import KINDS
+from streamgraph.testing import check_operator
+
+RECORDS = [{"n": 0}, {"n": 1}, {"n": 2}, {"n": 1, "other": True}, "no n"]
+BIG = {"field": "n", "op": ">=", "value": 1}
+BLOCKED, SKIPPED, FAILED = Outcome("blocked"), Outcome("skipped"), Outcome("failed")
+
+
+def n(value):
+    return value["n"] if isinstance(value, dict) else None
+
+
+def big(value):
+    return n(value) in (1, 2)
+
+
+def obstacle(statuses):
+    if {"failed", "cancelled", "blocked"} & set(statuses):
+        return BLOCKED
+    return SKIPPED if "skipped" in statuses else None
+
+
+def values(items):
+    return [item.value for item in items if item.status == "completed"]
+
+
+def arrived(case):
+    return [case.inputs[index].items[int(key or 0)] for index, key in case.arrivals]
+
+
+def cells(case, index):
+    """What each input has for an item. One that ended short has a tombstone."""
+    return [
+        each.items[index if each.many else 0]
+        if not each.many or index < len(each.items)
+        else (SKIPPED if each.end == "completed" else BLOCKED)
+        for each in case.inputs
+    ]
+
+
+def width(case):
+    return max(len(each.items) for each in case.inputs if each.many)
+
+
+def attempt(function, *arguments):
+    try:
+        return function(*arguments)
+    except Exception:
+        return FAILED
+
+
+def per_item(model):
+    def reference(case):
+        def one(row):
+            return obstacle([cell.status for cell in row]) or attempt(model, case, *values(row))
+
+        if not any(each.many for each in case.inputs):
+            return one(cells(case, 0))
+        if obstacle([each.end for each in case.inputs if not each.many]) is BLOCKED:
+            return BLOCKED
+        return {index: one(cells(case, index)) for index in range(width(case))}
+
+    return reference
+
+
+def task(case):
+    arguments = [values(each.items) if each.many else each.items[0].value for each in case.inputs]
+    return obstacle([each.end for each in case.inputs]) or case.agents[0](*arguments)
+
+
+def described(item, index, key):
+    fields = {"status": item.status, "value": item.value, "operator": f"in{index}", **({"key": key} if key else {})}
+    return fields | (
+        {"error": f"it was {item.status}", "code": "feed"} if item.status in ("failed", "cancelled") else {}
+    )
+
+
+def all_settled(case):
+    outcomes = []
+    for index, each in enumerate(case.inputs):
+        outcomes += [described(item, index, key) for key, item in zip(each.keys, each.items, strict=True)]
+        if each.breaks_off and not obstacle([item.status for item in each.items if item.status != "skipped"]):
+            outcomes.append(described(FAILED, index, "") | {"error": "it broke off"})
+    return outcomes
+
+
+def first_k(options, items):
+    seen = []
+    for value in values(items):
+        if (options.where is not None and not big(value)) or (options.agree_on and n(value) is None):
+            continue
+        seen.append(value)
+        camp = [other for other in seen if not options.agree_on or n(other) == n(value)]
+        if len(camp) == options.k:
+            return camp
+    return FAILED
+
+
+def quorum(case):
+    return first_k(case.options, arrived(case))
+
+
+def quorum_per_key(case):
+    def one(index):
+        if all(cell.status == "skipped" for cell in cells(case, index)):
+            return SKIPPED
+        return first_k(case.options, [case.inputs[i].items[index] for i, key in case.arrivals if key == str(index)])
+
+    return {index: one(index) for index in range(width(case))}
+
+
+def accumulate(case):
+    batches = [[]]
+    for value in values(arrived(case)):
+        batches[-1].append(value)
+        if len(batches[-1]) == case.options.count or (case.options.until is not None and big(value)):
+            batches.append([])
+    return dict(enumerate(attempt(case.agents[0], batch) for batch in batches if batch))
+
+
+def route(case, value, *others):
+    if big(value) or case.options.default:
+        return value
+    return value if case.agents and case.agents[0](value, *others) in ("big", "small") else FAILED
+
+
+def loop(case, value, *fixed):
+    for _ in range(case.options.max_rounds):
+        for agent in case.agents:
+            value = agent(value, *fixed)
+        if case.options.until is not None and big(value):
+            return value
+    return FAILED if case.options.until is not None and case.options.on_max_rounds == "fail" else value
+
+
+def verify(case, artifact):
+    said = case.agents[0](artifact, *filter(None, [case.options.rubric]))
+    if said["verdict"] not in ("pass", "fail", "uncertain"):
+        return FAILED
+    return {"verdict": said["verdict"], "findings": said.get("findings", []), "artifact": artifact}
+
+
+QUORUMS = [{"k": k, **extra} for k in (1, 2, 3) for extra in ({}, {"where": BIG}, {"agree_on": "n"})]
+VERDICTS = [{"verdict": "pass"}, {"verdict": "fail", "findings": ["x"]}, {"verdict": "uncertain"}, {"verdict": "eh"}]
+CHECKS = {
+    "task": {"reference": task, "order_independent": True},
+    "map": {"reference": per_item(lambda case, *row: case.agents[0](*row)), "order_independent": True},
+    "map expanding": {"options": {"expand": "", "max_depth": 2, "max_items": 5}, "results": [[], [1], [1, 2], 3]},
+    "all_settled": {"options": {}, "reference": all_settled, "order_independent": True},
+    "all_settled per key": {"options": {"per_key": True}, "order_independent": True},
+    "quorum": {"options": QUORUMS, "reference": quorum},
+    "quorum per key": {
+        "options": [each | {"per_key": True} for each in QUORUMS],
+        "inputs": ["many"] * 3,
+        "reference": quorum_per_key,
+    },
+    "accumulate": {"options": [{}, {"count": 2}, {"until": BIG}, {"count": 3, "quiet": 1}], "reference": accumulate},
+    "route": {
+        "options": [{"branches": {"big": BIG, "small": None}}, {"branches": {"big": BIG}, "default": "small"}],
+        "results": ["big", "small", "neither", 1.5],
+        "reference": per_item(route),
+        "order_independent": True,
+    },
+    "loop": {
+        "options": [
+            {"max_rounds": 2, **extra} for extra in ({}, {"until": BIG}, {"until": BIG, "on_max_rounds": "fail"})
+        ],
+        "reference": per_item(loop),
+        "order_independent": True,
+    },
+    "verify": {
+        "options": [{}, {"rubric": "be fair"}],
+        "results": VERDICTS,
+        "reference": per_item(verify),
+        "order_independent": True,
+    },
+    "gate": {"reference": per_item(lambda case, value: value), "order_independent": True},
+}
+
+
+def test_no_kind_is_left_out():
+    assert {name.split()[0] for name in CHECKS} == set(KINDS)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_built_in_kind_keeps_the_laws_and_agrees_with_its_model(name):
+    assert check_operator(name.split()[0], values=RECORDS, examples=30, **CHECKS[name]) is None

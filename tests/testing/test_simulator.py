@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from streamgraph.kernel import _flow, _work
+from streamgraph.scheduler import Scheduler
+from streamgraph.testing import LawBroken, campaign, simulate
+
+
+def python(*arguments, **environment):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_a_slice_of_the_campaign_breaks_no_law_and_reaches_every_row():
+    result = campaign(range(500))
+    # The rarest row comes up about once in a thousand histories, and at other seeds whenever the engine changes.
+    while result.unreached and not result.failures and result.histories < 8000:
+        result.absorb(campaign(range(result.histories, result.histories + 100)))
+    for seeds in result.failures.values():
+        simulate(seeds[0])
+    assert not result.failures
+    assert not result.unreached
+
+
+def test_a_seed_gives_one_history_under_any_hash_seed():
+    code = "from streamgraph.testing import simulate; print([simulate(seed) for seed in range(40)])"
+    first, second = (python("-c", code, PYTHONHASHSEED=seed).stdout for seed in ("1", "2"))
+    assert "RunEnded" in first
+    assert first == second
+
+
+def test_the_command_reports_rows_and_totals():
+    done = python("-m", "streamgraph.testing", "--seeds", "30", "--jobs", "2")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "queued --start--> running" in done.stdout
+    assert "30 histories" in done.stdout
+
+
+def first_story(seeds):
+    (failed, *_), *_ = campaign(seeds).failures.values()
+    with pytest.raises(LawBroken) as caught:
+        simulate(failed)
+    assert caught.value.reproduce == f"python -m streamgraph.testing --seed {failed}"
+    return caught.value
+
+
+def test_a_leaked_permit_shrinks_to_one_operator(monkeypatch):
+    monkeypatch.setattr(Scheduler, "release", lambda *arguments, **options: None)
+    broken = first_story(range(5))
+    assert broken.law == "no permit leaks"
+    assert broken.story.count('"kind"') == 1
+
+
+def test_a_wrong_cached_count_is_found(monkeypatch):
+    monkeypatch.setattr(_flow.Flow, "dequeue", _flow.Flow.touch)
+    assert campaign(range(30)).failures
+
+
+def test_a_silent_rerun_of_external_work_is_found(monkeypatch):
+    def rerun(node, work, error, cause):
+        if work.state == "running":
+            _work.requeue(node, work)
+
+    monkeypatch.setattr("streamgraph.kernel._questions.doubt", rerun)
+    assert "no external effect is repeated without consent" in campaign(range(200)).failures
