@@ -24,12 +24,13 @@ class Key(msgspec.Struct, frozen=True, array_like=True, gc=False):
         """The key of an item in a flat sequence."""
         return cls(str(index) if text is None else text, (index,), (index + 1,))
 
-    def children(self, count: int) -> list["Key"]:
-        """The keys of the elements of this item's list."""
+    def children(self, count: int, indexes: range | None = None) -> list["Key"]:
+        """The keys of the `count` elements of this item's list, or of a stretch of them."""
+        indexes = range(count) if indexes is None else indexes
         prefix = f"{self.text}." if self.text else ""
-        orders = [(*self.order, index) for index in range(count)]
-        following = [*orders[1:], self.following]
-        return [Key(f"{prefix}{index}", orders[index], following[index]) for index in range(count)]
+        orders = [(*self.order, index) for index in indexes]
+        following = [*orders[1:], self.following if indexes.stop == count else (*self.order, indexes.stop)]
+        return list(map(Key, [f"{prefix}{index}" for index in indexes], orders, following))
 
 
 WHOLE = Key("")

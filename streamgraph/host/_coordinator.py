@@ -156,6 +156,8 @@ class Coordinator:
             elif not isinstance(command, Launch):
                 self.turns = self.turns or Turns(self)
                 self.turns.wake(command)
+        if self.kernel.unfinished and self.executes:
+            self.apply(facts.Ticked())
         if self.kernel.timers.next < self._timer_at:
             self._set_timer(self.kernel.timers.next)
         engine.announce(self.id, routine=True)

@@ -35,6 +35,8 @@ def advance(kernel: Kernel) -> bool:
     """Take the next step towards the end, and say whether there was one."""
     if kernel.conclusion:
         return not kernel.ended and _advance_closing(kernel, kernel.conclusion)
+    if kernel.unfinished:
+        return False
     moving = kernel.unsettled and (kernel.active or kernel.wanting or kernel.timers.moving)
     if moving and not (kernel.has_detached and _only_background_moves(kernel)):
         return False
@@ -161,7 +163,7 @@ def _advance_closing(kernel: Kernel, conclusion: Conclusion) -> bool:
         _end(kernel, conclusion)
         return True
     awaited = kernel.questions or any(doubt.work.open for doubt in kernel.doubts.values())
-    if awaited or kernel.wanting or kernel.timers.moving:
+    if awaited or kernel.wanting or kernel.unfinished or kernel.timers.moving:
         return False
     for node in kernel.nodes.values():
         if not node.end:

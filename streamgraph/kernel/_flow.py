@@ -12,6 +12,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from streamgraph.kernel import _attempts
 from streamgraph.kernel._commands import Continue
 from streamgraph.kernel._lifecycle import Attempt, Work
@@ -21,26 +23,24 @@ if TYPE_CHECKING:
     from streamgraph.kernel._node import Node
 
 
-class Flow:
-    wanted = 0
-    queued = 0
-    backing_off = 0
-    cool_until = 0.0  # When the last `RetryAfter` runs out.
-    granted = 0  # How many permits of the last grant were used.
-    paused_by: Actor | None = None
-    pause_version = 0
-    pressure = 0  # Full buffers downstream.
-    pressure_version = 0
-    pressing: tuple[Flow, ...] = ()
-    relieved = False  # Its buffer may overflow, since what it would hold back has the budget that it waits for.
+class Flow(msgspec.Struct, eq=False):
+    node: Node
+    priority: int
+    ready: deque[Work] | None = None  # May also hold work that is no longer queued.
+    queued: int = 0
+    backing_off: int = 0
+    cool_until: float = 0.0  # When the last `RetryAfter` runs out.
+    wanted: int = 0
+    granted: int = 0  # How many permits of the last grant were used.
     reported: str | None = None  # The last reason for waiting that was recorded.
-
-    def __init__(self, node: Node, priority: int) -> None:
-        self.node = node
-        self.priority = priority
-        self.ready: deque[Work] | None = None  # May also hold work that is no longer queued.
-        self.stalled: dict[int, Attempt] = {}  # They wait for room downstream.
-        self.returning: dict[int, Attempt] = {}  # They wait to have their permits back.
+    stalled: dict[int, Attempt] = {}  # They wait for room downstream.
+    returning: dict[int, Attempt] = {}  # They wait to have their permits back.
+    paused_by: Actor | None = None
+    pause_version: int = 0
+    pressure: int = 0  # Full buffers downstream.
+    pressure_version: int = 0
+    pressing: tuple[Flow, ...] = ()
+    relieved: bool = False  # Its buffer may overflow, since what it would hold back has the budget that it waits for.
 
     def touch(self) -> None:
         self.node.kernel.dirty[self.node] = None

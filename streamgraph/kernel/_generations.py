@@ -99,8 +99,6 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
             node.overrides, node.accepted, node.flow.priority = None, False, admitted.spec.priority
             if node.history and _substance(admitted.spec) != _substance(node.spec):
                 node.history.invalidate()
-        node.generation += 1
-        node.end, node.size, node.outputs, node.messages = None, None, {}, []
         node.reset(admitted)
         data = {"generation": node.generation}
         node.opened_by = kernel.record("GenerationStarted", node.name, (cause,), data=data).position

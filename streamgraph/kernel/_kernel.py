@@ -19,7 +19,7 @@ from streamgraph.kernel import _attempts, _closing, _controls, _forks
 from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
 from streamgraph.kernel._lifecycle import Attempt, Work
-from streamgraph.kernel._node import Node, Source
+from streamgraph.kernel._node import UNSET, Node, Source
 from streamgraph.kernel._questions import Doubt, Question
 from streamgraph.kernel._supervision import Supervision
 from streamgraph.kernel._timers import Timers
@@ -37,45 +37,53 @@ class Step(msgspec.Struct):
     commands: list[Command]
 
 
-class Kernel:
-    start: facts.Started
+class Kernel(msgspec.Struct, eq=False):
+    topology: Topology
+    verdicts: Verdicts
+    start: facts.Started = UNSET
+    now: float = 0.0
+    position: int = 0
+    status: str = "running"
+    ended: bool = False
+    holding: bool = False  # It is being forked, so it must not close.
+    conclusion: _closing.Conclusion | None = None
+    quiescence: Record | None = None  # Of the present lull.
 
-    def __init__(self, topology: Topology, verdicts: Verdicts) -> None:
-        self.topology = topology
-        self.verdicts = verdicts
-        self.now = 0.0
-        self.position = 0
-        self.status = "running"
-        self.ended = False
-        self.holding = False  # It is being forked, so it must not close.
-        self.effects: dict[tuple[str, tuple[Ref, ...]], list[tuple[Node, Work]]] = {}  # By agent and arguments.
-        self.parents_effects: dict[tuple[str, str | None], tuple[str, ...]] = {}
-        self.conclusion: _closing.Conclusion | None = None
-        self.quiescence: Record | None = None  # Of the present lull.
+    input: Source = UNSET
+    nodes: dict[str, Node] = {}
+    attempts: dict[int, Attempt] = {}
+    questions: dict[str, Question] = {}
+    doubts: dict[int, Doubt] = {}
+    receipts: dict[str, Receipt] = {}
+    effects: dict[tuple[str, tuple[Ref, ...]], list[tuple[Node, Work]]] = {}  # By agent and arguments.
+    parents_effects: dict[tuple[str, str | None], tuple[str, ...]] = {}
+    timers: Timers = msgspec.field(default_factory=Timers)
+    budgets: Budgets = UNSET
+    supervision: Supervision | None = None
 
+    unsettled: int = 0  # Operators that the run must wait for.
+    has_detached: bool = False
+    active: int = 0  # Attempts that hold permits.
+    wanting: dict[Node, None] = {}  # Operators that ask for permits.
+    held: dict[Node, str] = {}  # Operators that have work but may not ask, and why.
+    dirty: dict[Node, None] = {}  # Those to reconsider before this fact is done with.
+    demands: dict[Node, None] = {}  # Those whose demand the host has yet to read; it empties this.
+
+    queue: deque[tuple[Callable[[Any], None], Any]] = msgspec.field(default_factory=deque)
+    unfinished: list[Callable[[], None]] = []  # The rest of long deliveries. While there are any, the host owes ticks.
+    cause: int = 0  # The record that is being acted on.
+    records: list[Record] = []
+    commands: list[Command] = []
+    _facts: list[tuple[float, Fact]] = []
+
+    def __post_init__(self) -> None:
         self.input = Source(self, INPUT)
-        self.nodes: dict[str, Node] = {}
-        self.attempts: dict[int, Attempt] = {}
-        self.questions: dict[str, Question] = {}
-        self.doubts: dict[int, Doubt] = {}
-        self.receipts: dict[str, Receipt] = {}
-        self.timers = Timers()
         self.budgets = Budgets(self)
-        self.supervision = Supervision(self, settings) if (settings := topology.plan.supervisor) else None
+        if settings := self.topology.plan.supervisor:
+            self.supervision = Supervision(self, settings)
 
-        self.unsettled = 0  # Operators that the run must wait for.
-        self.has_detached = False
-        self.active = 0  # Attempts that hold permits.
-        self.wanting: dict[Node, None] = {}  # Operators that ask for permits.
-        self.held: dict[Node, str] = {}  # Operators that have work but may not ask, and why.
-        self.dirty: dict[Node, None] = {}  # Those to reconsider before this fact is done with.
-        self.demands: dict[Node, None] = {}  # Those whose demand the host has yet to read; it empties this.
-
-        self.queue: deque[tuple[Callable[[Any], None], Any]] = deque()
-        self.cause = 0  # The record that is being acted on.
-        self.records: list[Record] = []
-        self.commands: list[Command] = []
-        self._facts: list[tuple[float, Fact]] = []
+    def __repr__(self) -> str:
+        return f"<Kernel at {self.position}>"
 
     def apply(self, now: float, fact: Fact) -> None:
         if self.ended:
@@ -139,7 +147,7 @@ class Kernel:
         self.cause = self.record("PlanAdmitted", None, (1,), value=fact.plan, data={"revision": 1}).position
         self.set_input(fact.input, started.position)
         self.budgets.start_clock(self.budgets.run)
-        self.nodes = {name: Node(self, admitted) for name, admitted in topology.operators.items()}
+        self.nodes = {name: Node(self, name, admitted=admitted) for name, admitted in topology.operators.items()}
         for node in self.nodes.values():
             node.open()
 
@@ -154,6 +162,10 @@ class Kernel:
         if self.supervision:
             self.supervision.deliver_again()
         self.demands.update({node: None for node in self.nodes.values() if node.flow.wanted or node.flow.backing_off})
+
+    def _on_ticked(self, fact: facts.Ticked) -> None:
+        if self.unfinished:
+            self.unfinished.pop(0)()
 
     def _on_turn_ended(self, fact: facts.TurnEnded) -> None:
         if self.supervision:
@@ -174,7 +186,7 @@ _HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Started: Kernel._on_started,
     facts.Suspended: Kernel._on_suspended,
     facts.Resumed: Kernel._on_resumed,
-    facts.Ticked: lambda kernel, fact: None,
+    facts.Ticked: Kernel._on_ticked,
     facts.Held: _forks.on_held,
     facts.Forked: _forks.on_forked,
     facts.Granted: Kernel._on_granted,

@@ -9,38 +9,44 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from streamgraph.admission import Admitted
-from streamgraph.contract import NOTHING, WHOLE, Failure, Item, Key, Predicate, Ref, list_of
-from streamgraph.kernel import _advice, _closing, _work
+from streamgraph.contract import NOTHING, WHOLE, Failure, Item, Key, Kind, Predicate, Ref, list_of
+from streamgraph.kernel import _advice, _giving, _releasing, _work
 from streamgraph.kernel._flow import Flow
 from streamgraph.kernel._lifecycle import PERSON, Work
 from streamgraph.kernel._ports import Port, in_order
 from streamgraph.kernel._questions import Terms
 from streamgraph.values import stow
-from streamgraph.vocabulary.outcomes import POLICY, Actor
-from streamgraph.vocabulary.records import ITEM_RECORDS, TERMINAL_RECORDS, Record
+from streamgraph.vocabulary.outcomes import Actor
+from streamgraph.vocabulary.plans import OperatorSpec
+from streamgraph.vocabulary.records import Record
 
 if TYPE_CHECKING:
+    from streamgraph.kernel._budgets import Account
     from streamgraph.kernel._generations import History
     from streamgraph.kernel._kernel import Kernel
 
+UNSET: Any = None  # Until `__post_init__`.
 
-class Source:
+
+class Source(msgspec.Struct, eq=False):
     """Anything that an edge can read: an operator, the run's input, or a value put in an input's place."""
 
-    many = False
-    end: Item | None = None
+    kernel: Kernel
+    name: str
+    many: bool = False
+    readers: dict[Port, None] = {}
+    needed: int = 0  # Readers that still listen.
+    outputs: dict[str, Item] = {}
+    messages: list[Item] = []
     size: int | None = None
-    needed = 0  # Readers that still listen.
+    end: Item | None = None
 
-    def __init__(self, kernel: Kernel, name: str) -> None:
-        self.kernel = kernel
-        self.name = name
-        self.readers: dict[Port, None] = {}
-        self.outputs: dict[str, Item] = {}
-        self.messages: list[Item] = []
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
 
     def backlog(self, port: Port) -> list[tuple[int, Callable[[Any], None], Any]]:
         """What a new reader has missed, each piece with the position at which it happened."""
@@ -54,44 +60,65 @@ class Source:
         return events
 
 
-class Node(Source):
+class Node(Source, kw_only=True):
+    # From its definition.
+    admitted: Admitted
+    spec: OperatorSpec = UNSET
+    options: Any = None
+    agent_count: int = 0
+    accounts: tuple[Account, ...] = ()
+
     # These last across generations.
-    generation = 0
-    opened_by = 0  # The revision or new generation, if any, that is a cause of all its work.
-    started = False  # An agent or a person has been put to work.
-    excused = False  # A control took away its readers, and with them the run's interest in its failure.
-    accepted = False  # A control has accepted failures among its items, which later generations will meet again.
-    supervisors_own = False  # The supervisor added or redefined it.
+    flow: Flow = UNSET
+    generation: int = 0
+    opened_by: int = 0  # The revision or new generation, if any, that is a cause of all its work.
+    started: bool = False  # An agent or a person has been put to work.
+    excused: bool = False  # A control took away its readers, and with them the run's interest in its failure.
+    accepted: bool = False  # A control has accepted failures among its items, which later generations will meet again.
+    supervisors_own: bool = False  # The supervisor added or redefined it.
     history: History | None = None
     beats: frozenset[int] = frozenset()  # After how many items its kind's timer has fired.
     overrides: dict[int, Source] | None = None
     advice: tuple[_advice.Advice, ...] = ()
 
-    def __init__(self, kernel: Kernel, admitted: Admitted) -> None:
-        super().__init__(kernel, admitted.spec.name)
-        self.flow = Flow(self, admitted.spec.priority)
-        self.reset(admitted)
+    # These belong to one generation.
+    kind: Kind = UNSET
+    inputs: list[Port] = []
+    open_inputs: int = 0
+    works: dict[str, Work] = {}  # The latest step for each key.
+    pending: int = 0
+    counts: dict[str, int] = {}
+    errors: Sequence[Failure] = ()  # The first few.
+    partial: bool = False
+    accepting: bool = False
+    awaited: bool = False  # It counts towards the kernel's `unsettled`.
+    unneeded: bool = False  # It was cancelled for that reason, so it can be revived.
+    unwanted: set[str] | None = None  # Keys whose results nobody needs any more.
+    timer: int = 0
+    fresh: tuple[Item, Record] | None = None  # The result that its kind is being told of.
+
+    def __post_init__(self) -> None:
+        self.flow = Flow(self, self.admitted.spec.priority)
+        self._define(self.admitted)
 
     def reset(self, admitted: Admitted) -> None:
+        """Begin a new generation."""
+        self.generation += 1
+        self.end = self.size = self.unwanted = None
+        self.outputs, self.messages, self.inputs, self.works, self.counts, self.errors = {}, [], [], {}, {}, ()
+        self.pending = self.timer = 0
+        self.accepting = self.unneeded = False
+        self._define(admitted)
+
+    def _define(self, admitted: Admitted) -> None:
         self.admitted = admitted
-        self.spec = spec = admitted.spec
+        self.spec = admitted.spec
         self.kind = admitted.kind()
         self.options = admitted.options
         self.many = admitted.shape.many
         self.agent_count = len(admitted.effects)
+        self.open_inputs = len(admitted.inputs)
         self.partial = admitted.on_failure == "partial" or self.accepted
-        self.accepting = False
-        self.unneeded = False  # It was cancelled for that reason, so it can be revived.
-        self.inputs: list[Port] = []
-        self.open_inputs = len(spec.inputs)
-        self.works: dict[str, Work] = {}  # The latest step for each key.
-        self.unwanted: set[str] | None = None  # Keys whose results nobody needs any more.
-        self.pending = 0
-        self.counts: dict[str, int] = {}
-        self.errors: list[Failure] = []  # The first few.
-        self.awaited = False  # It counts towards the kernel's `unsettled`.
-        self.timer = 0
-        self.fresh: tuple[Item, Record] | None = None  # The result that its kind is being told of.
         self.accounts = self.kernel.budgets.accounts_of(admitted)
 
     def open(self) -> None:
@@ -112,8 +139,11 @@ class Node(Source):
                 edge = edge.model_copy(update={"take": "items" if many else "results", "branch": None})
             else:
                 upstream = kernel.source(edge.source)
-            self.inputs.append(port := Port(self, index, edge, upstream, many))
-            missed += upstream.backlog(port)
+            self.inputs.append(port := Port(self, index, edge, upstream, edge.source, many, None if many else 1))
+            upstream.readers[port] = None
+            upstream.needed += 1
+            if upstream.end or upstream.many or upstream.messages:
+                missed += upstream.backlog(port)
         self.kind.on_start(self)
         if missed:
             kernel.queue.extend((action, what) for _, action, what in sorted(missed, key=lambda event: event[0]))
@@ -135,7 +165,7 @@ class Node(Source):
         """Its result as one value."""
         if not self.many or (self.end and self.end.status == "skipped"):
             return self.end.value if self.end else NOTHING
-        values = [item.value for item in in_order(self.outputs) if item.status == "completed"]
+        values = [item.value for item in in_order(self.outputs, self.admitted.shape) if item.status == "completed"]
         return stow(list_of(values), self.kernel.verdicts.blobs)
 
     def cancel(self, why: str, actor: Actor | None = None) -> None:
@@ -144,7 +174,7 @@ class Node(Source):
         self.release_inputs()
 
     def abandon(self, why: str, actor: Actor | None) -> None:
-        self._conclude(Item(WHOLE, "cancelled", error=Failure("cancelled", why, self.name)), actor)
+        _giving.conclude(self, Item(WHOLE, "cancelled", error=Failure("cancelled", why, self.name)), actor)
 
     def publish_message(self, message: Item) -> None:
         message = replace(message, key=Key.at(len(self.messages), message.key.text))
@@ -157,15 +187,23 @@ class Node(Source):
             self.set_timer(None)
             self.kind.on_timer(self)
 
-    def stop_item(self, request: tuple[Key, int]) -> None:
-        key, self.kernel.cause = request
-        if self.end:
-            return
-        self.unwanted = self.unwanted or set()
-        if key.text not in self.unwanted and self.admitted.kind.strict:
-            self.release_inputs(key)
-        self.unwanted.add(key.text)
-        _work.cancel(self, _work.select(self, key.text), "nothing needs it any more", keep=False)
+    def retire(self) -> None:
+        """Stop listening and waiting, at the end of a generation."""
+        kernel = self.kernel
+        self.accepted |= self.accepting
+        for port in self.inputs:
+            port.shut()
+        if self.timer:
+            kernel.timers.clear(self.timer)
+        if self.awaited:
+            self.awaited = False
+            kernel.unsettled -= 1
+        kernel.demands[self] = None
+
+    def causes_of(self, items: Sequence[Item]) -> tuple[int, ...]:
+        if len(items) == 1:
+            return (items[0].cause or self.kernel.cause,)
+        return tuple({item.cause: None for item in items if item.cause}) or (self.kernel.cause,)
 
     def _arrivals(self) -> int:
         return sum(len(port.items) for port in self.inputs)
@@ -185,7 +223,7 @@ class Node(Source):
     ) -> None:
         if not 0 <= agent < self.agent_count:
             raise ValueError(f"operator {self.name!r} has no agent number {agent}")
-        positions = self._causes(causes)
+        positions = self.causes_of(causes)
         if self.opened_by and self.opened_by not in positions:
             positions += (self.opened_by,)
         work = Work(key, step, agent, tuple(arguments), positions, self.generation, required, isolated)
@@ -201,22 +239,11 @@ class Node(Source):
         default: Literal["approve", "reject"] | None = None,
     ) -> None:
         step = self.works[subject.key.text].step + 1 if subject.key.text in self.works else 0
-        work = Work(subject.key, step, PERSON, (subject.value,), self._causes([subject]), self.generation)
+        work = Work(subject.key, step, PERSON, (subject.value,), self.causes_of([subject]), self.generation)
         _work.declare(self, work, Terms("gate", prompt, tuple(approvers), deadline, default))
 
     def give(self, item: Item, causes: Sequence[Item] = (), **notes: Any) -> None:
-        if self.end:
-            return
-        if (
-            self.spec.output and not self.agent_count and item.status == "completed"
-        ):  # An agent's is checked by the host.
-            misfit = self.kernel.verdicts.misfit(item.value, self.spec.output)
-            item = item.failing("invalid_output", misfit) if misfit else item
-        if not self.many and self.accepting and item.broken:
-            item = Item(WHOLE, "skipped", cause=item.cause)
-        item = self._publish(item, causes, notes) if self.many else self._conclude(item, causes=causes, notes=notes)
-        if item.status == "failed" and not self.accepting:
-            self._apply_policy(item)
+        _giving.give(self, item, causes, notes)
 
     def expect(self, count: int) -> None:
         if not self.end and self.size is None:
@@ -225,47 +252,19 @@ class Node(Source):
             self.kernel.queue.extend((port.announce, count) for port in self.readers if port.edge.take == "results")
 
     def finish(self, *, tolerant: bool = False) -> None:
-        counts = self.counts
-        ends = [] if tolerant and self.outputs else [port.end for port in self.inputs if port.end]
-        broken = next((end for end in ends if end.broken), None)
-        if self.accepting or (self.partial and "completed" in counts):
-            end = Item(WHOLE)
-        elif "failed" in counts:
-            end = self._failure()
-        elif broken:
-            end = broken.tombstone(WHOLE)
-        elif self.partial and "blocked" in counts:
-            end = Item(WHOLE, "blocked", error=self.errors[0])
-        elif "completed" not in counts and any(end.status == "skipped" for end in ends):
-            end = Item(WHOLE, "skipped")
-        else:
-            end = Item(WHOLE)
-        self._conclude(end)
+        _giving.finish(self, tolerant)
 
     def abort(self, end: Item) -> None:
         if self.many:
-            self._conclude(replace(end, key=WHOLE))
+            _giving.conclude(self, replace(end, key=WHOLE))
         else:
             self.give(end)
 
     def release_inputs(self, key: Key | None = None) -> None:
-        kernel = self.kernel
-        for port in self.inputs:
-            if key is None:
-                port.shut()
-            upstream = port.upstream
-            if not isinstance(upstream, Node) or upstream.end or upstream.name == kernel.topology.output:
-                continue
-            if key is None:
-                kernel.queue.append((upstream._stop_if_unneeded, kernel.position))
-            elif (
-                upstream.needed == 1
-                and port.keeps_keys
-                and upstream.admitted.shape.origin == self.admitted.shape.origin
-            ):
-                kernel.queue.append((upstream.stop_item, (key, kernel.position)))
         if key is None:
-            self.open_inputs = 0
+            _releasing.release_all(self)
+        else:
+            _releasing.release_item(self, key)
 
     def set_timer(self, seconds: float | None) -> None:
         kernel, cause = self.kernel, self.kernel.cause
@@ -282,7 +281,7 @@ class Node(Source):
 
     def report_verdict(self, item: Item, verdict: str) -> None:
         data = {"verdict": verdict}
-        self.kernel.record("VerdictReached", self.name, self._causes([item]), key=item.key.text or None, data=data)
+        self.kernel.record("VerdictReached", self.name, self.causes_of([item]), key=item.key.text or None, data=data)
 
     def test(self, value: Ref, predicate: Predicate) -> bool:
         return self.kernel.verdicts.test(value, predicate)
@@ -298,110 +297,3 @@ class Node(Source):
 
     def fingerprint(self, value: Ref) -> str:
         return self.kernel.verdicts.fingerprint(value)
-
-    # Giving and ending.
-
-    def _causes(self, items: Sequence[Item]) -> tuple[int, ...]:
-        if len(items) == 1:
-            return (items[0].cause or self.kernel.cause,)
-        return tuple({item.cause: None for item in items if item.cause}) or (self.kernel.cause,)
-
-    def _record(
-        self, item: Item, causes: Sequence[Item], notes: dict[str, Any] | None, actor: Actor | None, terminal: bool
-    ) -> Item:
-        """Record an item or the end, and give it back with that record as its cause."""
-        kernel = self.kernel
-        type = (TERMINAL_RECORDS if terminal else ITEM_RECORDS)[item.status]
-        if self.fresh and self.fresh[0] is item and item.cause == kernel.position:
-            # The usual case is a result passed on as it is. One record then serves for both, which saves a third.
-            record = self.fresh[1]
-            record.type = type
-        else:
-            error = item.error
-            if item.status == "failed" and not (error and error.operator):
-                error = replace(error or Failure("failed", "failed"), operator=self.name, key=item.key.text or None)
-            has_value = item.status == "completed" and not (terminal and self.many)
-            value = stow(item.value, kernel.verdicts.blobs) if has_value else None
-            fields = {"key": item.key.text or None, "status": item.status, "value": value, "error": error}
-            record = kernel.record(type, self.name, self._causes(causes or [item]), actor=actor, **fields)
-            branch = item.branch if self.admitted.shape.branches else self.admitted.branch
-            item = Item(item.key, item.status, value or NOTHING, record.position, error, branch)
-        if item.branch:
-            notes = {**(notes or {}), "branch": item.branch}
-        if notes:
-            record.data = {**(record.data or {}), **notes}
-        return item
-
-    def _publish(
-        self, item: Item, causes: Sequence[Item] = (), notes: dict[str, Any] | None = None, actor: Actor | None = None
-    ) -> Item:
-        text = item.key.text
-        if not text or text in self.outputs:
-            raise ValueError(f"operator {self.name!r} must give each item a key of its own, but used {text!r}")
-        self.outputs[text] = item = self._record(item, causes, notes, actor, False)
-        self.counts[item.status] = self.counts.get(item.status, 0) + 1
-        if item.error and item.status != "cancelled":
-            self.errors = sorted([*self.errors, item.error], key=lambda error: error.operator != self.name)[:3]
-        for port in self.readers:
-            if port.edge.take != "messages":
-                self.kernel.queue.append((port.feed, item))
-        return item
-
-    def _conclude(
-        self,
-        end: Item,
-        actor: Actor | None = None,
-        causes: Sequence[Item] = (),
-        notes: dict[str, Any] | None = None,
-    ) -> Item:
-        if self.end:
-            return self.end
-        kernel = self.kernel
-        if self.pending or self.history:
-            for key in _work.withdraw_all(self):
-                if self.many and key.text not in self.outputs:
-                    error = Failure("cancelled", end.error.message if end.error else "not needed", self.name, key.text)
-                    self._publish(Item(key, "cancelled", error=error), actor=actor)
-        if self.many:
-            notes = {"items": dict(self.counts)}
-        self.end = end = self._record(end if end.key is WHOLE else replace(end, key=WHOLE), causes, notes, actor, True)
-        self.retire()
-        if self.advice:
-            _advice.report_undelivered(self)
-        for port in self.readers:
-            kernel.queue.append((port.close, end))
-        return end
-
-    def retire(self) -> None:
-        """Stop listening and waiting, at the end of a generation."""
-        kernel = self.kernel
-        self.accepted |= self.accepting
-        for port in self.inputs:
-            port.shut()
-        if self.timer:
-            kernel.timers.clear(self.timer)
-        if self.awaited:
-            self.awaited = False
-            kernel.unsettled -= 1
-        kernel.demands[self] = None
-
-    def _failure(self) -> Item:
-        failed = self.counts["failed"]
-        errors = [error for error in self.errors if error.operator == self.name]
-        details = "; ".join(f"[{error.key}] {error.message}" for error in errors) + ("; ..." if failed > 3 else "")
-        message = f"{failed} of {self.size or len(self.outputs)} items failed: {details}"
-        return Item(WHOLE, "failed", error=Failure(errors[0].code if errors else "failed", message, self.name))
-
-    def _apply_policy(self, failed: Item) -> None:
-        limit, fast = self.spec.max_failures, self.admitted.on_failure == "fail_fast"
-        self.kernel.cause = failed.cause
-        if self.many and (fast or (limit is not None and self.counts["failed"] > limit)):
-            self._conclude(self._failure(), POLICY)
-        if fast:
-            _closing.close(self.kernel, _closing.failure([failed.error] if failed.error else []), POLICY)
-
-    def _stop_if_unneeded(self, cause: int) -> None:
-        if not self.end and not self.needed:
-            self.kernel.cause = cause
-            self.unneeded = True
-            self.cancel("nothing needs it any more")

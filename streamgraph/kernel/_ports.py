@@ -7,19 +7,27 @@ Nothing is ever dropped. What does not pass leaves a tombstone, so that no pairi
 from __future__ import annotations
 
 import heapq
+from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec.structs import replace
 
-from streamgraph.contract import WHOLE, Failure, Item, Key
+from streamgraph.contract import WHOLE, Failure, Item, Key, Ref, Shape
 from streamgraph.vocabulary.plans import Edge
 
 if TYPE_CHECKING:
     from streamgraph.kernel._node import Node, Source
 
 
-def in_order(items: dict[str, Item]) -> list[Item]:
-    return sorted(items.values(), key=lambda item: (item.key.order, item.key.text))
+AT_ONCE = 2000  # Elements of a list that are delivered for one fact. The rest wait, so that the host can breathe.
+
+
+def in_order(items: dict[str, Item], shape: Shape) -> list[Item]:
+    # Items that were paired on explicit keys can come from different inputs, and so share a place.
+    unsorted = [items[text] for text in sorted(items)] if shape.origin == "key" else items.values()
+    return sorted(unsorted, key=attrgetter("key.order"))
 
 
 def unexplained(end: Item | None, items: dict[str, Item]) -> Item | None:
@@ -29,32 +37,28 @@ def unexplained(end: Item | None, items: dict[str, Item]) -> Item | None:
     return None if told else end
 
 
-class Port:
+class Port(msgspec.Struct, eq=False):
+    node: Node
+    index: int
+    edge: Edge
+    upstream: Source
+    source: str
+    many: bool
+    size: int | None
+    items: dict[str, Item] = {}
     end: Item | None = None
-    _held = 0
-    live = True  # Its operator still listens.
+    live: bool = True  # Its operator still listens.
     _fault: Item | None = None  # The edge's own first failure, with which it will end.
-
-    def __init__(self, node: Node, index: int, edge: Edge, upstream: Source, many: bool) -> None:
-        self.node = node
-        self.index = index
-        self.edge = edge
-        self.upstream = upstream
-        self.source = edge.source
-        self.many = many
-        self.size = None if many else 1
-        self.items: dict[str, Item] = {}
-        self._early: list[tuple[tuple[int, ...], int, Key, Item | None]] = []
-        self._awaited: tuple[int, ...] | None = ()
-        upstream.readers[self] = None
-        upstream.needed += 1
+    _early: list[tuple[tuple[int, ...], int, Key, Item | None]] = []
+    _held: int = 0
+    _awaited: tuple[int, ...] | None = ()
 
     @property
     def keeps_keys(self) -> bool:
         return self.many and self.edge.take == "results" and self.edge.key is None
 
     def in_order(self) -> list[Item]:
-        return in_order(self.items)
+        return in_order(self.items, self.node.admitted.inputs[self.index])
 
     def unexplained_end(self) -> Item | None:
         return unexplained(self.end, self.items)
@@ -89,8 +93,12 @@ class Port:
             end = self._filter(self._choose(end))
         elif take == "items" and not self.upstream.many:
             end = self._choose(end)
+            if end.status == "completed" and (values := self.node.split(end.value)) is not None:
+                self.announce(len(values))
+                self._spread(end, values, 0)
+                return
             if end.status == "completed":
-                self._flatten(end)
+                self._not_a_list(end)
         elif take == "failure":
             if end.broken and unexplained(end, self.upstream.outputs):
                 self.feed(replace(end, key=Key("end", (len(self.items),))))
@@ -124,16 +132,29 @@ class Port:
     def _flatten(self, item: Item) -> None:
         values = self.node.split(item.value)
         if values is None:
-            failed = self._fail(item, "not_a_list", f"it takes the items of {self.source!r}, which gave no list")
-            if self.upstream.many:
-                self._pass(failed)
-            return
-        if not self.upstream.many:
-            self.announce(len(values))
-        elif not values and self.edge.ordered:
+            self._pass(self._not_a_list(item))
+        elif values:
+            self._pass_elements(item, values, range(len(values)))
+        elif self.edge.ordered:
             self._resequence(item.key, None)
-        for key, value in zip(item.key.children(len(values)), values, strict=True):
-            self._pass(Item(key, "completed", value, item.cause))
+
+    def _spread(self, whole: Item, values: list[Ref], start: int) -> None:
+        """Deliver a single-valued source's list. A new generation needs all at once, to see what it can reuse."""
+        stop = len(values) if self.node.generation else min(start + AT_ONCE, len(values))
+        self._pass_elements(whole, values, range(start, stop))
+        if stop == len(values):
+            self.cut(whole)
+        elif self.live:
+            self.node.kernel.unfinished.append(partial(self._spread, whole, values, stop))
+
+    def _pass_elements(self, item: Item, values: list[Ref], indexes: range) -> None:
+        plain = self.edge.key is None and self.edge.when is None and not self.edge.ordered
+        take, cause = self._deliver if plain else self._pass, item.cause
+        for key, index in zip(item.key.children(len(values), indexes), indexes, strict=True):
+            take(Item(key, "completed", values[index], cause))
+
+    def _not_a_list(self, item: Item) -> Item:
+        return self._fail(item, "not_a_list", f"it takes the items of {self.source!r}, which gave no list")
 
     def _pass(self, item: Item) -> None:
         edge = self.edge

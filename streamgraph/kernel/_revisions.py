@@ -77,7 +77,7 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
         if node is None or name in batch.revised:
             kernel.budgets.accounts.pop(f"operator {name}", None)
         if node is None:
-            nodes[name] = node = Node(kernel, admitted)
+            nodes[name] = node = Node(kernel, name, admitted=admitted)
             node.opened_by = kernel.cause
             added.append(node)
         elif name in batch.revised or _contours(admitted) != _contours(node.admitted):

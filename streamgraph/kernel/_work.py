@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from streamgraph.contract import NOTHING, Failure, Item, Key, Ref
-from streamgraph.kernel import _attempts, _forks, _questions
+from streamgraph.kernel import _attempts, _forks, _questions, _releasing
 from streamgraph.kernel._effects import effects_with_same_inputs
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import Actor, Status
@@ -35,7 +35,7 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
         for message in work.messages.values():
             node.publish_message(message)
     if node.unwanted and work.key.text in node.unwanted:
-        node.kernel.queue.append((node.stop_item, (work.key, node.kernel.cause)))
+        node.kernel.queue.append((partial(_releasing.stop_item, node, work.key), node.kernel.cause))
     if work is not fresh:
         return  # It is under way already.
     if work.result:
