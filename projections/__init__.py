@@ -2,10 +2,17 @@
 
 from streamgraph.projections._artifacts import Artifact
 from streamgraph.projections._audit import Decision
+from streamgraph.projections._cost import Cost, Spending, total_of
+from streamgraph.projections._diff import Diff, Difference
 from streamgraph.projections._fold import RunProjection
+from streamgraph.projections._history import History, Mention, label, mention
+from streamgraph.projections._holds import Hold
+from streamgraph.projections._interventions import Intervention
 from streamgraph.projections._json import as_json
 from streamgraph.projections._records import RecordView, read_records
+from streamgraph.projections._report import Report, Some, first
 from streamgraph.projections._results import outcome_of, result_of
+from streamgraph.projections._revisions import PlanChanges, PlanRevision
 from streamgraph.projections._snapshot import (
     Attempt,
     ControlSummary,
@@ -19,29 +26,59 @@ from streamgraph.projections._snapshot import (
     UnknownOutcome,
     Wait,
 )
+from streamgraph.projections._spans import Span
+from streamgraph.projections._stepping import Cursor, Filter
 from streamgraph.projections._stored import StoredRun, StoredRuns, open_runs
+from streamgraph.projections._timeline import Timeline, Track, elapsed
+from streamgraph.projections._why import OperatorWhy
+from streamgraph.projections._why_run import Opening, RunWhy
 
 __all__ = [
     "Artifact",
     "Attempt",
     "ControlSummary",
+    "Cost",
+    "Cursor",
     "Decision",
+    "Diff",
+    "Difference",
+    "Filter",
     "Gate",
     "HeldBudget",
+    "History",
+    "Hold",
+    "Intervention",
+    "Mention",
+    "Opening",
     "OperatorSnapshot",
+    "OperatorWhy",
     "PartialReport",
+    "PlanChanges",
+    "PlanRevision",
     "RecordView",
+    "Report",
     "RunProjection",
+    "RunWhy",
     "Snapshot",
+    "Some",
+    "Span",
+    "Spending",
     "StoredRun",
     "StoredRuns",
     "SupervisorSnapshot",
+    "Timeline",
     "Totals",
+    "Track",
     "UnknownOutcome",
     "Wait",
     "as_json",
+    "elapsed",
+    "first",
+    "label",
+    "mention",
     "open_runs",
     "outcome_of",
     "read_records",
     "result_of",
+    "total_of",
 ]

@@ -14,7 +14,7 @@ from streamgraph.projections._json import as_json
 from streamgraph.projections._records import RecordView
 from streamgraph.vocabulary.outcomes import Actor
 
-_ALWAYS = frozenset(["ControlApplied", "ControlRefused", "SupervisorWoken", "TurnEnded", "SupervisorRetired"])
+ALWAYS_DECISIONS = frozenset(["ControlApplied", "ControlRefused", "SupervisorWoken", "TurnEnded", "SupervisorRetired"])
 _PREMISES = frozenset(["RunStarted", "PlanAdmitted"])  # The whole run follows from them.
 
 
@@ -54,7 +54,7 @@ def decisions_in(records: Iterable[RecordView]) -> list[Decision]:
 
 
 def _is_decision(record: RecordView, causes: list[RecordView]) -> bool:
-    if record.type in _ALWAYS:
+    if record.type in ALWAYS_DECISIONS:
         return True
     if record.actor.kind == "mechanism" or record.type in _PREMISES:
         return False

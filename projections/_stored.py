@@ -1,25 +1,46 @@
 """A synchronous, read-only view of a store, for scripts, notebooks and the command line.
 
 Each call reads the log as it is then. Values are plain data, since the code that declared their types is not loaded.
+`at` looks at the run as it was just after that position, and `limit` bounds each list in an answer (None lifts it).
+The engine is imported only by the calls that need it: `replay`, `rerun`, `whatif` and `export`.
 """
 
 import os
+import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from streamgraph.log import RunInfo, Store, open_store
 from streamgraph.projections._artifacts import Artifact, artifacts_in
 from streamgraph.projections._audit import Decision, decisions_in
+from streamgraph.projections._cost import Cost, cost_of
+from streamgraph.projections._diff import Diff, diff_of
 from streamgraph.projections._fold import RunProjection
+from streamgraph.projections._history import History, require_operator
 from streamgraph.projections._records import RecordView, read_records
+from streamgraph.projections._report import SHOWN
 from streamgraph.projections._results import outcome_of, result_of
+from streamgraph.projections._revisions import PlanRevision, revisions_of
 from streamgraph.projections._snapshot import Snapshot
+from streamgraph.projections._stepping import Cursor, Filter, Test, matcher
+from streamgraph.projections._timeline import Timeline, timeline_of
+from streamgraph.projections._why import OperatorWhy, why_operator
+from streamgraph.projections._why_run import RunWhy, why_run
 from streamgraph.values import plain
 from streamgraph.vocabulary.errors import RunSuspended, StreamgraphError
 from streamgraph.vocabulary.outcomes import Outcome
+from streamgraph.vocabulary.records import Record
+
+if TYPE_CHECKING:
+    from streamgraph.builder import Graph
+    from streamgraph.contract import Kind
+    from streamgraph.replay import Forecast, Rerun, RerunOptions
+
+FOLLOW_SECONDS = 0.05
+TRACKS = 60
 
 
 def open_runs(db: str | os.PathLike[str]) -> "StoredRuns":
@@ -47,6 +68,8 @@ class StoredRuns:
         """The run with this id, or else `RunNotFound`."""
         return StoredRun(self._store, self._store.info(id).id)
 
+    __getitem__ = get
+
     def close(self) -> None:
         self._store.close()
 
@@ -63,6 +86,12 @@ class StoredRun:
         self._store = store
         self._decode = partial(plain, fetch=store.blob)
         self._latest = RunProjection(id, store.blob)
+        self._records: list[Record] = []  # Filled only by `history`.
+
+    @property
+    def position(self) -> int:
+        """That of its latest record."""
+        return self._caught_up().position
 
     def info(self) -> RunInfo:
         return self._store.info(self.id)
@@ -76,20 +105,111 @@ class StoredRun:
         past = RunProjection(self.id, self._store.blob)
         past.apply(islice(read_records(self._store, self.id), max(at, 0)))
         if at < 1 or past.position != at:
-            last = self._caught_up().position
-            raise StreamgraphError(f"run {self.id!r} has no position {at}. Give one from 1 to {last}.")
+            raise self._no_position(at)
         return past.snapshot()
 
-    def records(self, after: int = 0) -> Iterator[RecordView]:
-        """The records so far, past the position `after`."""
-        return (RecordView(record, self.id, self._store.blob) for record in read_records(self._store, self.id, after))
+    def record(self, position: int) -> RecordView:
+        if position < 1 or not (found := next(self.records(position - 1), None)):
+            raise self._no_position(position)
+        return found
+
+    def records(self, after: int = 0, *, follow: bool = False, **filter: Unpack[Filter]) -> Iterator[RecordView]:
+        """The records past the position `after` that match. With `follow`, it waits for more until the run ends."""
+        return self._matching(after, follow, matcher(filter))
+
+    def cursor(self, at: int = 1) -> Cursor:
+        """For stepping forwards and backwards."""
+        return Cursor(self, at)
+
+    def history(self, at: int | None = None) -> History:
+        """All its records in memory, as the questions below need them. Asking again reads only what is new."""
+        known = self._records
+        known += islice(read_records(self._store, self.id, len(known)), at and max(0, at - len(known)))
+        if not known or not (at is None or 1 <= at <= len(known)):
+            raise self._no_position(1 if at is None else at)
+        return History(self.id, self._store.blob, known[:at])
+
+    @overload
+    def why(self, *, at: int | None = None, limit: int | None = SHOWN) -> RunWhy: ...
+    @overload
+    def why(
+        self, operator: str, key: str | None = None, *, at: int | None = None, limit: int | None = SHOWN
+    ) -> OperatorWhy: ...
+    @overload
+    def why(
+        self, operator: str | None, key: str | None = None, *, at: int | None = None, limit: int | None = SHOWN
+    ) -> RunWhy | OperatorWhy: ...
+    def why(
+        self, operator: str | None = None, key: str | None = None, *, at: int | None = None, limit: int | None = SHOWN
+    ) -> RunWhy | OperatorWhy:
+        """Explain the run, one operator, or one item of it, from recorded causes."""
+        info, history = self.info(), self.history(at)
+        if at is None:
+            history.snapshot = history.projection.snapshot(info)
+        if operator is not None:
+            return why_operator(history, operator, None if key is None else str(key), limit)
+        if key is not None:
+            raise StreamgraphError(f"item {key!r} of which operator? Name the operator too.")
+        return why_run(history, limit)
+
+    def timeline(self, operator: str | None = None, *, at: int | None = None, limit: int | None = TRACKS) -> Timeline:
+        """When each operator waited and ran, and the critical path. With an operator, also each of its attempts."""
+        history = self.history(at)
+        if operator is not None:
+            history.require(operator)
+        return timeline_of(history, operator, limit)
+
+    def cost(self, *, at: int | None = None, limit: int | None = SHOWN) -> Cost:
+        """What was spent, by operator, agent and model, the dearest first."""
+        return cost_of(self.history(at), limit)
+
+    def revisions(self, *, at: int | None = None) -> list[PlanRevision]:
+        """Each revision of the plan, with who made it, why, and what it changed."""
+        return revisions_of(self.history(at))
+
+    def diff(self, other: "str | StoredRun", *, limit: int | None = SHOWN) -> Diff:
+        """How another run, of this store or any, differs from this one."""
+        other = StoredRuns(self._store).get(other) if isinstance(other, str) else other
+        return diff_of(self.history(), other.history(), limit)
+
+    def whatif(
+        self, limits: Mapping[str, object] | None = None, *, priorities: Mapping[str, int] | None = None
+    ) -> "Forecast":
+        """The time and cost of the recorded work under other limits or priorities. No agent is called."""
+        from streamgraph.replay import whatif
+
+        return whatif(self.history(), limits or {}, priorities or {})
+
+    def replay(self, kinds: "Iterable[type[Kind]]" = ()) -> int:
+        """Check that its logged inputs still give its records, and count them. Raises `ReplayDiverged`."""
+        from streamgraph.replay import replay
+
+        return replay(self._store, self.id, kinds)
+
+    def rerun(
+        self,
+        code: "Graph[Any] | Mapping[str, Callable[..., Any]]",
+        operator: str,
+        key: str | None = None,
+        **options: "Unpack[RerunOptions]",
+    ) -> "Rerun":
+        """Call one attempt's agent here, on its recorded inputs. What it raises is passed on, and nothing is stored."""
+        from streamgraph.replay import rerun
+
+        return rerun(self._store, self.history(), code, operator, None if key is None else str(key), **options)
+
+    def export(self, path: str | os.PathLike[str], *, payloads: bool = True) -> None:
+        """Write the run as self-contained JSONL, which `streamgraph import` reads."""
+        from streamgraph.replay import export
+
+        export(self._store, self.id, path, payloads=payloads)
 
     def result(self) -> Any:
         """The output's value. Raises `RunFailed` if the run ended without one, or `RunSuspended` before its end."""
-        if self.info().ended is None:
+        (last,) = deque(read_records(self._store, self.id), maxlen=1)
+        if last.type != "RunEnded":
             raise RunSuspended(f"run {self.id!r} has not ended, so it has no result yet. Wait for it, or resume it.")
-        (ended,) = deque(read_records(self._store, self.id), maxlen=1)
-        return result_of(ended, self._decode)
+        return result_of(last, self._decode)
 
     def outcomes(self, operator: str) -> list[Outcome[Any]]:
         """The outcomes of the operator's latest generation, in the order in which they settled."""
@@ -104,9 +224,9 @@ class StoredRun:
                 outcomes.append(outcome)
         return outcomes
 
-    def plan(self) -> dict[str, Any]:
+    def plan(self, *, at: int | None = None) -> dict[str, Any]:
         """The plan with its revisions applied, as plain data."""
-        return self._caught_up().plan()
+        return self._caught_up().plan() if at is None else self.history(at).plan
 
     def artifacts(self, operator: str | None = None) -> list[Artifact]:
         """Every result, or those of one operator, each with where it came from."""
@@ -122,11 +242,22 @@ class StoredRun:
         self._latest.apply(read_records(self._store, self.id, self._latest.position))
         return self._latest
 
+    def _matching(self, after: int, follow: bool, matches: Test) -> Iterator[RecordView]:
+        while True:
+            last_look = not follow or self.info().ended is not None  # Asked first, or its last records could be missed.
+            for record in read_records(self._store, self.id, after):
+                after, view = record.position, RecordView(record, self.id, self._store.blob)
+                if matches(view):
+                    yield view
+            if last_look:
+                return
+            time.sleep(FOLLOW_SECONDS)
+
     def _require(self, operator: str) -> None:
-        names = [spec["name"] for spec in self.plan()["operators"]]
-        if operator not in names:
-            some = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
-            raise StreamgraphError(f"run {self.id!r} has no operator {operator!r}. It has: {some}.")
+        require_operator(self.id, operator, [spec["name"] for spec in self.plan()["operators"]])
+
+    def _no_position(self, at: int) -> StreamgraphError:
+        return StreamgraphError(f"run {self.id!r} has no position {at}. Give one from 1 to {self.position}.")
 
     def __repr__(self) -> str:
         return f"<StoredRun {self.id!r}>"

@@ -4,8 +4,9 @@ The parent is only read. Its facts go through a new kernel, which must decide as
 the fork leaves from the last point at which it did.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -26,14 +27,20 @@ from streamgraph.vocabulary.outcomes import USER
 from streamgraph.vocabulary.plans import Plan
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
+Place = str | tuple[str, str]  # An operator, or one of its items.
+Effects = dict[tuple[str, str | None], dict[str, None]]
+
+logger = logging.getLogger("streamgraph")
+
 
 class Changes(msgspec.Struct, kw_only=True):
     """What is to be different in a fork."""
 
-    redo: Literal["failed"] | Sequence[str] = ()  # What failed, or these operators whatever became of them.
+    redo: Literal["failed"] | Sequence[Place] = ()  # What failed, or these whatever became of them.
     plan: Plan | None = None
     controls: Sequence[c.Control] = ()
     repeat_effects: bool = False  # Consent to doing again, unasked, what has already been done to the world.
+    source: str | None = None
 
 
 class Prospect(msgspec.Struct):
@@ -46,8 +53,11 @@ class Prospect(msgspec.Struct):
     waits: bool  # It has inputs still to come, for which it runs unless they are the same as before.
 
 
-class _Diverged(Exception):
-    pass
+class _Overshot(Exception):
+    """The last fact must not be inherited: it made the kernel differ from the log, or close the run."""
+
+    def __init__(self, agreed: int, *, diverged: bool) -> None:
+        self.agreed, self.diverged = agreed, diverged
 
 
 class Fork:
@@ -60,31 +70,35 @@ class Fork:
         self.parent = store.info(parent)
         if at is not None and (type(at) is not int or at < 1 or not any(read_records(store, parent, at - 1))):
             raise StreamgraphError(f"run {parent!r} has no position {at!r} to fork from")
-        self.diverged = False
+        self._source = self.parent.source
         try:
             self._inherit(at)
-        except _Diverged as divergence:
-            if not (agreed := divergence.args[0]):
+        except _Overshot as overshot:
+            if not overshot.agreed:
                 raise StreamgraphError(f"run {parent!r} differs from its start under today's kinds") from None
-            self.diverged = True
-            self._inherit(agreed)
+            if overshot.diverged:
+                logger.warning(
+                    "run %r diverges after position %d, so the fork leaves from there", parent, overshot.agreed
+                )
+            self._inherit(overshot.agreed)
         self.position = self._kernel.position
         self._now = max(now, self._kernel.now)
 
     def change(self, changes: Changes) -> None:
         kernel, grants = self._kernel, self._grants
         chosen = [] if changes.redo == "failed" else [changes.redo] if isinstance(changes.redo, str) else changes.redo
-        controls = [*_revision(kernel.topology, changes.plan), *changes.controls]
-        controls += [c.InvalidateResult(operator=name, reason="redone in a fork") for name in chosen]
+        self._source = changes.source or self._source
+        controls = [*_revision(kernel.topology, self._authored, changes.plan), *changes.controls]
+        for place in chosen:
+            name, key = (place, None) if isinstance(place, str) else place
+            controls.append(c.InvalidateResult(operator=name, key=key, reason="redone in a fork"))
         altered = any(not isinstance(control, c.SetBudget | c.RetryOperator) for control in controls)
         effects = [] if changes.repeat_effects else self._later_effects(altered)
         pause = self._now - kernel.now
         forked = facts.Forked(self.parent.id, pause, grants.agents, grants.pools, effects, changes.repeat_effects)
         kernel.apply(kernel.now, forked)
         for control in controls:
-            # An operator that has no result, perhaps through an earlier change, is going to run anyway.
-            node = kernel.nodes.get(control.operator) if isinstance(control, c.InvalidateResult) else None
-            if node is None or node.end or node.works:
+            if not _runs_anyway(kernel, control):
                 self._control(control)
         for name in list(kernel.nodes) if changes.redo == "failed" else ():
             node = kernel.nodes[name]
@@ -101,7 +115,7 @@ class Fork:
         parent = self.parent
         info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=parent.labels, created=self._now)
         appends = [Append(id, 1, frame) for frame in self._frames]
-        appends[0].create, appends[0].blobs = replace(info, source=parent.source), self._blobs
+        appends[0].create, appends[0].blobs = replace(info, source=self._source), self._blobs
         if store.commit(appends):
             raise StreamgraphError(f"run {id!r} exists already; give the fork another id")
         store.release(id, 1)
@@ -116,16 +130,23 @@ class Fork:
             raise StreamgraphError(f"run {run!r} uses the kind {missing[0]!r}; pass it to the host to fork the run")
         verdicts = Verdicts(self._fetch, self._blobs)
         self._kernel = kernel = Kernel(first_topology(started, self._kinds, store.blob), verdicts)
+        # The plan as its author last gave it, without what the run's own revisions did.
+        self._authored = {name: each.spec.as_data() for name, each in kernel.topology.operators.items()}
+        self._authored[""] = {"output": kernel.topology.output}
         started = replace(started, kinds={name: self._kinds[name].version for name in started.kinds})
         for frame in store.frames(run):
             recorded = decode_records(frame.records)
             closing = next((record.position for record in recorded if record.type == "RunClosing"), None)
             for now, fact in facts.decode_inputs(frame.inputs).facts:
-                if closing and not kernel.holding:
+                if isinstance(fact, facts.Started):
+                    fact = replace(started, held=started.held or bool(closing))
+                elif closing and not kernel.holding:
                     kernel.apply(kernel.now, facts.Held())
                 if closing and _ends_run(fact, recorded):
                     return
-                self._give_again(now, started if isinstance(fact, facts.Started) else fact, recorded, closing)
+                self._give_again(now, fact, recorded, closing)
+                if isinstance(fact, facts.Controlled) and fact.key.startswith("fork:"):
+                    _note_authored(self._authored, fact.controls[0])
                 if kernel.position >= min(at or 2**62, closing - 1 if closing else 2**62):
                     return
             self._seal()
@@ -138,10 +159,12 @@ class Fork:
         except StreamgraphError:
             raise
         except Exception as error:
-            raise _Diverged(agreed) from error
+            raise _Overshot(agreed, diverged=True) from error
+        if kernel.conclusion:  # A resume lifts the hold, and there was nothing left to do.
+            raise _Overshot(agreed, diverged=False)
         ours = [record for record in kernel.records[count:] if record.position < (closing or 2**62)]
         if encode_records(ours) != encode_records(recorded[count : count + len(ours)]):
-            raise _Diverged(agreed)
+            raise _Overshot(agreed, diverged=True)
 
     def _later_effects(self, altered: bool) -> list[tuple[str, str | None, tuple[str, ...]]]:
         """What the parent did to the world after the fork point.
@@ -150,11 +173,22 @@ class Fork:
         may be one that the parent had under another key.
         """
         risky = {"external", "idempotent"} if altered else {"external"}
-        found: dict[tuple[str, str | None], dict[str, None]] = {}
+        found: Effects = {}
         for record in read_records(self._store, self.parent.id, self.position):
             name, data = record.operator or "", record.data or {}
             if record.type == "EffectCommitted" or (record.type == "OperatorStarted" and data.get("effect") in risky):
                 found.setdefault((name, None if altered else record.key or ""), {})[data.get("label", name)] = None
+        # If the parent is a fork, what its own parent did is in none of its records.
+        for frame in self._store.frames(self.parent.id, self.position - 1):
+            for _, fact in facts.decode_inputs(frame.inputs).facts:
+                for name, key, labels in fact.effects if isinstance(fact, facts.Forked) else ():
+                    found.setdefault((name, None if altered else key), {}).update(dict.fromkeys(labels))
+        for (name, _), labels in self._kernel.parents_effects.items() if altered else ():
+            found.setdefault((name, None), {}).update(dict.fromkeys(labels))
+        if self.parent.coordinator:  # It goes on, so it will do the rest itself.
+            for name, node in self._kernel.nodes.items():
+                if "external" in node.admitted.effects:
+                    found.setdefault((name, None), {})[f"whatever the live run {self.parent.id} goes on to do"] = None
         return [(name, key, tuple(labels)[:20]) for (name, key), labels in found.items()]
 
     def _control(self, control: c.Control) -> None:
@@ -185,21 +219,35 @@ def _ends_run(fact: facts.Fact, recorded: list[Record]) -> bool:
     return any(each.type == "ControlApplied" and (each.data or {})["key"] == fact.key for each in recorded)
 
 
-def _revision(topology: Topology, plan: Plan | None) -> Iterator[c.Control]:
+def _runs_anyway(kernel: Kernel, control: c.Control) -> bool:
+    """Whether it discards a result that is not there, perhaps through an earlier change."""
+    if not isinstance(control, c.InvalidateResult) or not (node := kernel.nodes.get(control.operator)) or node.end:
+        return False
+    return all(work.open and not work.earlier for key, work in node.works.items() if control.key in (None, key))
+
+
+def _note_authored(authored: dict[str, dict[str, Any]], control: dict[str, Any]) -> None:
+    if control["type"] == "revise":
+        authored.update({spec["name"]: spec for part in ("add", "replace") for spec in control.get(part, ())})
+        authored[""] = {"output": control.get("output", authored[""]["output"])}
+        for name in control.get("remove", ()):
+            authored.pop(name, None)
+
+
+def _revision(topology: Topology, authored: Mapping[str, dict[str, Any]], plan: Plan | None) -> Iterator[c.Control]:
+    """What the author has changed since. New code with the old plan must not undo a supervisor's revisions."""
     if plan is None:
         return
-    old, new = (
-        {name: each.spec for name, each in topology.operators.items()},
-        {each.name: each for each in plan.operators},
-    )
+    edited = [spec for spec in plan.operators if spec.as_data() != authored.get(spec.name)]
+    dropped = authored.keys() - {spec.name for spec in plan.operators}
     fixed = plan.model_dump(exclude={"name", "operators", "output"})
     if differing := [name for name, value in fixed.items() if value != topology.plan.model_dump(include={name})[name]]:
         raise StreamgraphError(f"a fork can change operators and the output, but not a plan's {', '.join(differing)}")
     revision = c.Revise(
-        add=tuple(spec for name, spec in new.items() if name not in old),
-        replace=tuple(spec for name, spec in new.items() if name in old and spec.as_data() != old[name].as_data()),
-        remove=tuple(name for name in old if name not in new),
-        output=None if plan.output == topology.output else plan.output,
+        add=tuple(spec for spec in edited if spec.name not in topology.operators),
+        replace=tuple(spec for spec in edited if spec.name in topology.operators),
+        remove=tuple(name for name in topology.operators if name in dropped),
+        output=None if plan.output == authored[""]["output"] else plan.output,
         reason="the plan of a fork",
     )
     if revision.add or revision.replace or revision.remove or revision.output:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 import msgspec
 
@@ -12,12 +12,24 @@ from streamgraph.kernel import Kernel, Verdicts
 from streamgraph.log import Frame, Store
 from streamgraph.operators import KINDS
 from streamgraph.values import Fetch, decoder, plain
-from streamgraph.vocabulary.errors import ReplayDiverged, StoreError
+from streamgraph.vocabulary.errors import ReplayDiverged, StoreError, StreamgraphError
 from streamgraph.vocabulary.facts import Started, decode_inputs
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
 _ADVICE = "It can still be read. To resume it, use the operator kinds that it was recorded with."
+
+
+class RecordsDiffer(ReplayDiverged):
+    """The first record that came out differently, in both versions. One is None if that side has no more."""
+
+    def __init__(self, run: str, recorded: Record | None, replayed: Record | None) -> None:
+        self.recorded, self.replayed = recorded, replayed
+        self.position = max(each.position for each in (recorded, replayed) if each)
+        super().__init__(
+            f"run {run!r} diverges at position {self.position}.\n"
+            f"  recorded: {_describe(recorded)}\n  replayed: {_describe(replayed)}\n{_ADVICE}"
+        )
 
 
 def kinds_with(own: Iterable[type[Kind]]) -> dict[str, type[Kind]]:
@@ -31,13 +43,40 @@ def replay(store: Store, run: str, kinds: Iterable[type[Kind]] = ()) -> int:
 
 
 def started_with(store: Store, run: str) -> Started:
-    _, fact = decode_inputs(next(store.frames(run)).inputs).facts[0]
+    if not (inputs := next(store.frames(run)).inputs):
+        raise StreamgraphError(
+            f"run {run!r} has records only: it is a recording, or an export without payloads. It can be read, but not "
+            "replayed, rerun or forked."
+        )
+    _, fact = decode_inputs(inputs).facts[0]
     assert isinstance(fact, Started)
     return fact
 
 
 def rebuild(store: Store, run: str, kinds: Mapping[str, type[Kind]], verdicts: Verdicts) -> Kernel:
     """The kernel as it stood after the run's last commit, ready to go on live."""
+    kernel = _fresh(store, run, kinds, verdicts)
+    for frame in store.frames(run):
+        _step(kernel, run, frame)
+    verdicts.play_back(None)
+    return kernel
+
+
+def kernel_at(store: Store, run: str, kinds: Mapping[str, type[Kind]], position: int) -> Kernel:
+    """The kernel just after the fact that gave the record at this position."""
+    kernel = _fresh(store, run, kinds, Verdicts(store.blob, {}))
+    for frame in store.frames(run):
+        if frame.first + frame.count > position:
+            inputs = decode_inputs(frame.inputs)
+            kernel.verdicts.play_back(inputs.verdicts)
+            for now, fact in takewhile(lambda _: kernel.position < position, inputs.facts):
+                kernel.apply(now, fact)
+            break
+        _step(kernel, run, frame)
+    return kernel
+
+
+def _fresh(store: Store, run: str, kinds: Mapping[str, type[Kind]], verdicts: Verdicts) -> Kernel:
     started = started_with(store, run)
     for name, version in started.kinds.items():
         if name not in kinds or kinds[name].version != version:
@@ -45,11 +84,7 @@ def rebuild(store: Store, run: str, kinds: Mapping[str, type[Kind]], verdicts: V
             raise ReplayDiverged(
                 f"run {run!r} uses version {version} of kind {name!r}, but there is {found}. {_ADVICE}"
             )
-    kernel = Kernel(first_topology(started, kinds, store.blob), verdicts)
-    for frame in store.frames(run):
-        _step(kernel, run, frame)
-    verdicts.play_back(None)
-    return kernel
+    return Kernel(first_topology(started, kinds, store.blob), verdicts)
 
 
 def first_topology(started: Started, kinds: Mapping[str, type[Kind]], fetch: Fetch) -> Topology:
@@ -89,10 +124,7 @@ def _step(kernel: Kernel, run: str, frame: Frame) -> None:
 def _compare(run: str, rebuilt: list[Record], recorded: list[Record]) -> None:
     for ours, theirs in zip_longest(decode_records(encode_records(rebuilt)), recorded):
         if ours != theirs:
-            raise ReplayDiverged(
-                f"run {run!r} diverges at position {(ours or theirs).position}.\n"
-                f"  recorded: {_describe(theirs)}\n  replayed: {_describe(ours)}\n{_ADVICE}"
-            )
+            raise RecordsDiffer(run, theirs, ours)
 
 
 def _describe(record: Record | None) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from streamgraph import replay
 from streamgraph.builder import Graph
 from streamgraph.contract import Kind
 from streamgraph.runtimes import Agent
@@ -24,6 +25,7 @@ _NOT_THE_USERS = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
     f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(replay.__file__).parent}{os.sep}",  # In a checkout it lies beside the package.
 )
 
 
@@ -112,6 +114,14 @@ def _import_file(file: Path) -> ModuleType:
     module = sys.modules[name] = module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def users_traceback(error: BaseException) -> str:
+    """Its traceback from the first line of the user's on."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def _explain(error: BaseException) -> str:

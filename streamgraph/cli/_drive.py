@@ -30,9 +30,8 @@ _SHOW_CURSOR = b"\x1b[?25h\n"
 Begin = Callable[[Host], Awaitable[Run[Any]]]
 
 
-def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool) -> NoReturn:
-    """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly."""
-    host = Host(
+def host_for(source: Source, code: Code, db: str, grace: float) -> Host:
+    return Host(
         db,
         limits=code.limits(source.limits),
         agents=code.agents(),
@@ -41,7 +40,11 @@ def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_js
         workspaces=code.workspaces(),
         shutdown_grace=grace,
     )
-    follower = _Follower(db, grace)
+
+
+def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool) -> NoReturn:
+    """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly."""
+    host, follower = host_for(source, code, db, grace), _Follower(db, grace)
     with redirect_stdout(sys.stderr):  # What agents print must not mix with the result.
         snapshot = asyncio.run(follower.follow(host, begin))
     conclude(snapshot, db, as_json, follower.interruption)
@@ -55,6 +58,8 @@ def conclude(snapshot: Snapshot, db: str, as_json: bool, interruption: int | Non
             tell(one_line(f"Error: {snapshot.error}", 2000))
         if snapshot.totals.failures:
             tell(f"See what failed with: {command(db, 'show', snapshot.id, '--failures')}")
+        if snapshot.status != "completed":
+            tell(f"See why, and how to go on, with: {command(db, 'why', snapshot.id)}")
     elif snapshot.suspended:
         tell(f"Suspended. Resume with: {command(db, 'resume', snapshot.id)}")
     else:

@@ -10,16 +10,27 @@ import click
 from streamgraph.cli._audit import audit
 from streamgraph.cli._check import check
 from streamgraph.cli._control import control
+from streamgraph.cli._cost import cost
+from streamgraph.cli._diff import diff
 from streamgraph.cli._draw import draw
 from streamgraph.cli._exits import Exit
+from streamgraph.cli._export import export
+from streamgraph.cli._fork import fork
+from streamgraph.cli._plan import plan
+from streamgraph.cli._records import records
 from streamgraph.cli._replay import replay
+from streamgraph.cli._rerun import rerun
 from streamgraph.cli._resume import resume
 from streamgraph.cli._run import run
 from streamgraph.cli._runs import runs
 from streamgraph.cli._schema import schema
 from streamgraph.cli._show import show
+from streamgraph.cli._step import step
 from streamgraph.cli._text import tell
+from streamgraph.cli._timeline import timeline
 from streamgraph.cli._upkeep import archive, delete, verify
+from streamgraph.cli._whatif import whatif
+from streamgraph.cli._why import why
 
 
 class _Commands(click.Group):
@@ -43,7 +54,11 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, resume, runs, show, control, audit, replay, check, draw, schema, verify, archive, delete],
+    commands=[
+        *(run, resume, runs, show, control),
+        *(why, timeline, cost, records, step, plan, audit, diff, whatif, replay, rerun, fork, export),
+        *(check, draw, schema, verify, archive, delete),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="streamgraph")

@@ -2,10 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
+
+if TYPE_CHECKING:
+    from streamgraph.projections import StoredRun
+    from streamgraph.vocabulary.predicates import Predicate
 
 
 def to_settings(_context: click.Context, _option: click.Parameter, words: Iterable[str]) -> dict[str, Any]:
@@ -50,6 +55,53 @@ label_option = click.option(
     callback=lambda _context, _option, words: pairs(words),
     help="A label of the run. Repeatable.",
 )
+at_option = click.option("--at", type=int, metavar="POSITION", help="As it was just after this record.")
+all_option = click.option("--all", "everything", is_flag=True, help="Cut no list short.")
+item_option = click.option("--item", metavar="KEY", help="One item of the operator.")
+
+
+def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The entries of a record filter, under their own names."""
+    for option in (
+        click.option(
+            "--where",
+            metavar="PREDICATE",
+            callback=lambda _context, _option, text: text and _predicate(text),
+            help="A test on the record's JSON form, such as 'usage.tokens > 100'; or a plan's predicate as JSON.",
+        ),
+        click.option("--actor", multiple=True, metavar="KIND", help="mechanism, policy, supervisor or user."),
+        click.option(
+            "--type", multiple=True, metavar="TYPE", help="Such as ItemFailed. Repeatable, as the others are."
+        ),
+        click.option("--item", "key", multiple=True, metavar="KEY", help="Only this item."),
+        click.option("--operator", multiple=True, metavar="NAME", help="Only this operator."),
+    ):
+        command = option(command)
+    return command
+
+
+def _predicate(text: str) -> "Predicate":
+    from pydantic import ValidationError
+
+    from streamgraph.admission import violations_of
+    from streamgraph.vocabulary.predicates import Predicate
+
+    written = dict(zip(("field", "op", "value"), text.split(maxsplit=2), strict=False))
+    if "value" in written:
+        written["value"] = json_or_text(written["value"])
+    try:
+        return Predicate.model_validate(parse_json(text, "it") if text.startswith("{") else written)
+    except ValidationError as error:
+        faults = " ".join(violation.message for violation in violations_of(error))
+        raise click.BadParameter(f"expected FIELD OP VALUE, with spaces between them: {faults}") from None
+
+
+@contextmanager
+def stored_run(db: str, run: str) -> Iterator["StoredRun"]:
+    from streamgraph.projections import open_runs
+
+    with open_runs(db) as store:
+        yield store.get(run)
 
 
 def pairs(words: Iterable[str]) -> dict[str, str]:

@@ -16,17 +16,25 @@ def replay(run: str, kinds: str | None, db: str, as_json: bool) -> None:
     """Rebuild a run's records, calling no agent, and compare."""
     from streamgraph.cli._code import Code
     from streamgraph.log import open_store
-    from streamgraph.replay import replay
+    from streamgraph.projections import RecordView
+    from streamgraph.replay import RecordsDiffer, replay
     from streamgraph.vocabulary.errors import ReplayDiverged
 
     verified = divergence = None
+    versions: dict[str, object] = dict.fromkeys(("position", "recorded", "replayed"))
     with open_store(db) as store:
         try:
             verified = replay(store, run, kinds=Code(kinds).kinds())
         except ReplayDiverged as error:
             divergence = str(error)
+            if isinstance(error, RecordsDiffer):
+                versions["position"] = error.position
+                for name, record in (("recorded", error.recorded), ("replayed", error.replayed)):
+                    versions[name] = record and RecordView(record, run, store.blob).as_json()
     if as_json:
-        report_json({"id": run, "matches": divergence is None, "records": verified, "divergence": divergence})
+        report_json(
+            {"id": run, "matches": divergence is None, "records": verified, "divergence": divergence, **versions}
+        )
     else:
         report(f"Diverged: {divergence}" if verified is None else f"Replayed {count(verified, 'record')}: all match.")
     if divergence is not None:

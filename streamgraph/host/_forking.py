@@ -16,8 +16,8 @@ from streamgraph.vocabulary.plans import Budget, Plan
 class ForkOptions(TypedDict, total=False):
     at: int | None
     """The last position to inherit; by default, all up to the parent's closing."""
-    redo: Literal["failed"] | Sequence[str]
-    """What failed, or these operators."""
+    redo: Literal["failed"] | Sequence[str | tuple[str, str]]
+    """What failed; or these operators, and items given as operator and key."""
     graph: Graph[Any] | Plan | Mapping[str, Any] | None
     """Other code, or another plan. An operator whose agent, objective or schema changes is run again."""
     input: object
@@ -27,6 +27,8 @@ class ForkOptions(TypedDict, total=False):
     controls: Sequence[Control | Mapping[str, Any]]
     repeat_effects: bool
     """Consent to doing again what the parent did to the world. Without it, such work waits at a gate."""
+    source: str | None
+    """As for `start`; by default, the parent's."""
 
 
 def changes_of(options: ForkOptions, plan: Plan | None) -> Changes:
@@ -38,12 +40,24 @@ def changes_of(options: ForkOptions, plan: Plan | None) -> Changes:
     if "input" in options:
         controls.append({"type": "replace_input", "value": options["input"]})
     for place, value in options.get("results", {}).items():
-        operator, key = (place, None) if isinstance(place, str) else place
+        operator, key = _place(place)
         controls.append({"type": "replace_result", "operator": operator, "key": key, "value": value})
     controls += options.get("controls", ())
     try:
         checked = batch_adapter().validate_python(controls) if controls else []
     except ValidationError as error:
         raise BadValue("the fork's changes are malformed: " + " ".join(map(str, violations_of(error)))) from None
-    repeat = options.get("repeat_effects", False)
-    return Changes(redo=options.get("redo", ()), plan=plan, controls=checked, repeat_effects=repeat)
+    redo = options.get("redo", ())
+    for place in [redo] if isinstance(redo, str) else redo:
+        _place(place)
+    repeat, source = options.get("repeat_effects", False), options.get("source")
+    return Changes(redo=redo, plan=plan, controls=checked, repeat_effects=repeat, source=source)
+
+
+def _place(place: object) -> tuple[str, str | None]:
+    match place:
+        case str(operator) if operator.isprintable() and operator:
+            return operator, None
+        case (str(operator), str(key)):
+            return operator, key
+    raise BadValue(f"expected an operator's name, or that and an item's key as text, but got {place!r:.80}")

@@ -1,0 +1,121 @@
+"""Spans: each attempt, and each question to a person, from the moment at which it could have begun to its end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from streamgraph.projections._results import ITEM_STATUS, TERMINAL_STATUS
+from streamgraph.vocabulary.outcomes import Usage
+from streamgraph.vocabulary.records import Record
+
+_ENDS: dict[str, str] = {
+    **dict.fromkeys([*ITEM_STATUS, *TERMINAL_STATUS], "completed"),  # Unless the record has a status of its own.
+    "AttemptFailed": "failed",
+    "AttemptLost": "lost",
+    "AttemptDiscarded": "cancelled",
+    "StepEnded": "completed",
+}
+_QUESTIONS = {"GateOpened": "gate", "OutcomeUnknown": "outcome_unknown"}
+_ANSWERS = {"GateAnswered": "answered", "OutcomeResolved": "answered", "GateWithdrawn": "cancelled"}
+
+
+class Span(msgspec.Struct, gc=False):
+    position: int
+    """Of its first record."""
+    operator: str
+    key: str | None
+    attempt: int | None
+    """None for a question, which only ever waits."""
+    agent: str | None
+    after: int
+    """The position of the record that made it ready."""
+    ready: float
+    started: float
+    ended: float
+    """While it is open: the time of the latest record."""
+    waited_for: str | None = None
+    """The recorded reason for the time between `ready` and `started`, or for that of a question."""
+    status: str = "open"
+    """open, completed, failed, lost, cancelled or answered; or unknown, in a recording that shows no end."""
+    end: int | None = None
+    """The position of its last record."""
+    pauses: tuple[tuple[float, float], ...] = ()
+    """From when to when it had lent back its permits, to wait for a person or for room downstream."""
+    usage: Usage | None = None
+    awaited: tuple[int, ...] = ()
+    """In a recording: the ends of the other agents that it heard from."""
+
+    @property
+    def running(self) -> float:
+        if self.attempt is None:
+            return 0.0
+        return self.ended - self.started - (sum(end - start for start, end in self.pauses) if self.pauses else 0.0)
+
+    @property
+    def waiting(self) -> float:
+        return self.ended - self.ready - self.running
+
+
+def attempts(spans: Iterable[Span]) -> list[Span]:
+    return [span for span in spans if span.attempt is not None]
+
+
+def spans_in(records: Sequence[Record], specs: Mapping[str, Mapping[str, Any]], *, imported: bool) -> dict[int, Span]:
+    spans: dict[int, Span] = {}
+    agents = {name: spec["agent"] for name, spec in specs.items() if isinstance(spec.get("agent"), str)}
+    generations: dict[str, int] = {}
+    waits: dict[str, str] = {}  # The scheduler reports a reason once, however much work then queues behind it.
+    setbacks: dict[tuple[str, str | None], Record] = {}  # The last end of work that may be tried again.
+    now = alive = records[-1].time
+    for record in records:
+        type, name, causes = record.type, record.operator or "", record.causes
+        if type == "OperatorStarted" or type in _QUESTIONS:
+            after = max(max(causes, default=0), generations.get(name, 0))
+            reason = waits.get(name)
+            if setbacks and (setback := setbacks.pop((name, record.key), None)) and setback.position > after:
+                after, reason = setback.position, "retry" if "retry_at" in (setback.data or ()) else reason
+            ready = records[after - 1].time if after else record.time
+            if type == "OperatorStarted":
+                number, agent = record.attempt or 1, (record.data and record.data.get("agent")) or agents.get(name)
+            else:
+                number, agent, reason = None, None, _QUESTIONS[type]
+            span = Span(record.position, name, record.key, number, agent, after, ready, record.time, now, reason)
+            spans[record.position] = span
+            if imported:
+                span.status, span.ready, span.ended = "unknown", min(ready, record.time), record.time
+            elif "queued" not in (record.data or ()):
+                waits.pop(name, None)
+        elif causes and (own := spans.get(causes[0])) and own.end is None:
+            if imported and own.operator == name and type != "AttemptLost":
+                own.ended = max(own.ended, record.time)
+                own.awaited += tuple(
+                    it for it in causes[1:] if records[it - 1].operator != name and it not in own.awaited
+                )
+            if type == "UsageReported" and record.usage:
+                own.usage = own.usage + record.usage if own.usage else record.usage
+            elif own.operator != name:
+                continue
+            elif type == "AttemptWaiting":
+                own.pauses += ((record.time, now),)
+            elif type == "AttemptContinued":
+                _stop_pausing(own, record.time)
+            elif status := _ANSWERS.get(type) or (_ENDS.get(type) if record.attempt or not own.attempt else None):
+                own.status, own.end = record.status or status, record.position
+                if not imported:  # The host of a lost attempt may have been dead for days.
+                    own.ended = max(own.started, min(alive, record.time)) if status == "lost" else record.time
+                if own.pauses:
+                    _stop_pausing(own, own.ended)
+                if status in ("failed", "lost"):
+                    setbacks[name, record.key] = record
+        elif type == "ResourceWaiting" and record.data:
+            waits[name] = " ".join(filter(None, [record.data["reason"], record.data.get("resource")]))
+        elif type == "GenerationStarted":
+            generations[name] = record.position
+        elif type in ("RunResumed", "RunSuspended", "RunForked"):
+            alive = records[record.position - 2].time if type == "RunResumed" else record.time
+    return spans
+
+
+def _stop_pausing(span: Span, time: float) -> None:
+    span.pauses = tuple((start, min(end, time)) for start, end in span.pauses)

@@ -1,0 +1,128 @@
+"""Where the time went: waiting apart from running, and the chain of work that decided when the run ended."""
+
+from collections import defaultdict
+
+import msgspec
+
+from streamgraph.projections._history import History
+from streamgraph.projections._report import Report, Some, first
+from streamgraph.projections._spans import Span
+
+Stretch = tuple[float, float]
+
+RESOLUTION = 500  # Stretches less than this fraction of the run apart are merged, which bounds their number.
+
+
+def elapsed(time: float, started: float, suspensions: list[Stretch]) -> float:
+    """The seconds from a run's start to this time in which it was not suspended."""
+    return time - started - sum(min(end, time) - start for start, end in suspensions if start < time)
+
+
+class Track(msgspec.Struct, kw_only=True):
+    """All of one operator's spans."""
+
+    operator: str
+    attempts: int
+    running_seconds: float
+    waiting_seconds: float
+    """Both are sums over its spans, so they can exceed the run's time."""
+    critical_seconds: float
+    waited_for: str | None
+    """The reason with the most time."""
+    running: list[Stretch]
+    waiting: list[Stretch]
+
+
+class Timeline(Report, kw_only=True):
+    run: str
+    position: int
+    started: float
+    seconds: float | None
+    """Without the suspensions. None for a recording without times."""
+    suspensions: list[Stretch]
+    tracks: Some[Track]
+    """In order of readiness. If some are left out, it is those with the least time on the critical path."""
+    critical_path: Some[Span]
+    """The span that ended last, the one that made it ready, and so on back; in order of time."""
+    critical_running_seconds: float
+    critical_waiting_seconds: float
+    spans: Some[Span]
+    """Those of the operator that was asked for."""
+
+
+def timeline_of(history: History, operator: str | None, limit: int | None) -> Timeline:
+    started, seconds = history.started, history.active_seconds
+    path = _critical_path(history) if history.timed else []
+    critical: defaultdict[str, float] = defaultdict(float)
+    running = waiting = 0.0
+    for span, since, until in path:
+        paused = sum(max(0.0, min(end, until) - start) for start, end in span.pauses)
+        ran = max(0.0, until - max(span.started, since) - paused) if span.attempt else 0.0
+        running, waiting = running + ran, waiting + max(0.0, until - since - ran)
+        critical[span.operator] += max(0.0, until - since)
+    by_operator: dict[str, list[Span]] = {}
+    for span in history.spans.values():
+        if operator in (None, span.operator):
+            by_operator.setdefault(span.operator, []).append(span)
+    kept = sorted(by_operator, key=lambda name: -critical[name])[:limit]
+    kept.sort(key=lambda name: (by_operator[name][0].after, by_operator[name][0].position))
+    return Timeline(
+        run=history.run_id,
+        position=len(history.records),
+        started=started,
+        seconds=seconds if history.timed else None,
+        suspensions=history.suspensions,
+        tracks=Some(len(by_operator), [_track(by_operator[name], critical[name], seconds) for name in kept]),
+        critical_path=first(list({span.position: span for span, _, _ in path}.values()), limit),
+        critical_running_seconds=running,
+        critical_waiting_seconds=waiting,
+        spans=first(by_operator.get(operator or "", []), limit),
+    )
+
+
+def _critical_path(history: History) -> list[tuple[Span, float, float]]:
+    """Spans, each with the stretch in which it held the run up. One that sent a message did so only until then."""
+    spans = history.spans
+    # Work that was cancelled ends after whatever cancelled it, and held nothing up.
+    last = max(spans.values(), key=lambda it: (it.status != "cancelled", it.ended, it.end or 0), default=None)
+    path = []
+    position, later, until = (last.position, len(history.records) + 1, last.ended) if last else (0, 0, 0.0)
+    while position:
+        record, earlier = history.dated[position - 1], history.trigger(history[position])
+        if span := spans.get(position):
+            earlier = max((end for end in span.awaited if end < later), default=earlier)
+            since = history.dated[earlier - 1].time if earlier > position else span.ready
+            path.append((span, since, min(until, span.ended)))
+        position, later, until = earlier, position, record.time
+    return path[::-1]
+
+
+def _track(spans: list[Span], critical: float, seconds: float) -> Track:
+    running: list[Stretch] = []
+    waiting: list[Stretch] = []
+    reasons: defaultdict[str | None, float] = defaultdict(float)
+    for span in spans:
+        reasons[span.waited_for] += span.waiting
+        edges = [span.ready, span.started, *(time for pause in span.pauses for time in pause), span.ended]
+        for index in range(len(edges) - 1):
+            (running if index % 2 and span.attempt else waiting).append((edges[index], edges[index + 1]))
+    return Track(
+        operator=spans[0].operator,
+        attempts=sum(span.attempt is not None for span in spans),
+        running_seconds=sum(span.running for span in spans),
+        waiting_seconds=sum(reasons.values()),
+        critical_seconds=critical,
+        waited_for=max(reasons, key=reasons.__getitem__),
+        running=_merged(running, seconds / RESOLUTION),
+        waiting=_merged([(start, end) for start, end in waiting if end > start], seconds / RESOLUTION),
+    )
+
+
+def _merged(stretches: list[Stretch], gap: float) -> list[Stretch]:
+    merged: list[Stretch] = []
+    for start, end in sorted(stretches):
+        if not merged or start > merged[-1][1] + gap:
+            merged.append((start, end))
+        elif end > merged[-1][1]:
+            merged[-1] = (merged[-1][0], end)
+    return merged

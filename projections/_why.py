@@ -1,0 +1,154 @@
+"""Why an operator, or one of its items, is as it is. Every statement is a record, or follows the plan's edges."""
+
+from collections.abc import Iterable, Mapping
+
+from streamgraph.projections._history import History, Mention, brief, label
+from streamgraph.projections._holds import Hold, holds_on
+from streamgraph.projections._interventions import Intervention, interventions_in
+from streamgraph.projections._report import Report, Some, first, some
+from streamgraph.projections._spans import Span, attempts
+from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.records import Record
+
+_UNSUCCESSFUL = ("failed", "blocked", "skipped", "cancelled")
+
+
+class OperatorWhy(Report, kw_only=True):
+    run: str
+    position: int
+    time: float
+    operator: str
+    key: str | None
+    status: str
+    summary: str
+    inputs: Some[Mention]
+    """The records from which its latest work was made."""
+    started_by: Some[Mention]
+    """Its latest start, then the last record that this waited for, and so on back to the start of the run."""
+    held_by: Some[Hold]
+    ended_by: Some[Mention]
+    """Its end. Unless that is a success, then its cause, and so on back to where the trouble began."""
+    attempts: Some[Span]
+    """The latest first."""
+    interventions: Some[Intervention]
+    independent_of: Some[str]
+    """The operators that are neither upstream nor downstream of it."""
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def why_operator(history: History, operator: str, key: str | None, limit: int | None) -> OperatorWhy:
+    history.require(operator)
+    state = history.snapshot.operators[operator]
+    own = [it for it in history.spans.values() if it.operator == operator and key in (None, it.key)][::-1]
+    end = history.outcomes.get(operator, {}).get(key)
+    if key is not None and not own and not end and (state.ended is not None or state.kind == "task"):
+        keys = [it for it in history.outcomes.get(operator, ()) if it]
+        hint = f"It has: {', '.join(keys[:10])}{', ...' * (len(keys) > 10)}." if keys else "Leave the item out."
+        raise StreamgraphError(f"operator {operator!r} of run {history.run_id!r} has no item {key!r}. {hint}")
+    # A join has no attempt: its result is its start.
+    start = history[own[0].position] if own else end if end and end.status == "completed" else None
+    holds = holds_on(history, [operator], key) if end is None or (state.running and key is None) else []
+    trail = trouble_behind(history, end) if end else []
+    if end or key is None:
+        status = (end and end.status) or state.status
+    else:
+        status = "running" if any(hold.reason == "running" for hold in holds[:1]) else "waiting"
+    return OperatorWhy(
+        run=history.run_id,
+        position=len(history.records),
+        time=history.records[-1].time,
+        operator=operator,
+        key=key,
+        status=status,
+        summary=_summary(history, label(operator, key), status, trail, holds),
+        inputs=some([history[cause] for cause in start.causes] if start else [], limit, history.mention),
+        started_by=some(_chain(history, start), limit, history.mention),
+        held_by=first(holds, limit),
+        ended_by=some(trail, limit, history.mention),
+        attempts=first(attempts(own), limit),
+        interventions=interventions_in(history, operator, key, limit),
+        independent_of=first(_independent(history, operator), limit),
+    )
+
+
+def trouble_behind(history: History, record: Record) -> list[Record]:
+    """A record that ended something, followed by its causes as far as they explain how it ended."""
+    trail = [record]
+    while record.status in _UNSUCCESSFUL or record.type in ("RunEnded", "RunClosing", "GateAnswered", "PlanRevised"):
+        if record.attempt is not None or (record.status == "completed"):
+            break
+        causes = [history[each] for each in history.sources(record) if each < record.position]
+        failures = [each for each in causes if each.status in ("failed", "blocked")]
+        if record.status in ("failed", "blocked") and failures:
+            record = min(failures, key=lambda each: (each.status != "failed", each.position))
+        elif record.causes and record.causes[-1] < record.position:
+            record = history[max(record.causes)]
+        else:
+            break
+        trail.append(record)
+    return trail
+
+
+def cause_in_words(history: History, trail: list[Record]) -> str:
+    """What a trail comes down to, as a clause."""
+    root, before = history.mention(trail[-1]), trail[-2] if len(trail) > 1 else trail[-1]
+    place, data = label(root.operator, root.key), trail[-1].data or {}
+    if root.type == "ControlApplied":
+        controls = data["controls"]
+        reason = next((f" ({brief(it['reason'])})" for it in controls if it.get("reason")), "")
+        return f"{root.actor} sent {controls[-1].get('decision') or controls[-1]['type']}{reason}"
+    if trail[-1].status == "failed":
+        return f"{place} failed: {root.detail}"
+    if before.error:
+        return f"{brief(before.error.message)} (after {root.type} of {place})"
+    if "branch" in data:
+        return f"{place} chose the branch {data['branch']!r}"
+    if before.status == "skipped" and (trail[-1].status == "completed" or trail[-1].value is not None):
+        return f"{label(before.operator, before.key)} did not take what {place} gave: {root.detail}"
+    return f"{root.type} of {place}"
+
+
+def _summary(history: History, place: str, status: str, trail: list[Record], holds: list[Hold]) -> str:
+    if not trail and not holds:
+        return f"The recording does not show how {place} ended."
+    if not trail:
+        leaves = [hold for hold in holds if hold.reason != "input"]
+        chosen = dict.fromkeys(map(str, [*holds[:1], *leaves[:1]]))
+        more = f" (and {len(leaves) - 1:,} more)" if len(leaves) > 1 else ""
+        return "; ".join(chosen) + f"{more}."
+    end, data = history.mention(trail[0]), trail[0].data or {}
+    if status == "completed":
+        items = ", ".join(f"{count:,} {each}" for each, count in data.get("items", {}).items() if count)
+        reused = ", with an earlier result" if data.get("reused") else ""
+        return f"{place} completed{reused}" + (f": {items}." if items else ".")
+    if status == "failed":
+        return f"{place} failed: {end.detail}"
+    return f"{place} was {status}" + (f": {cause_in_words(history, trail)}" if len(trail) > 1 else ".")
+
+
+def _chain(history: History, record: Record | None) -> list[Record]:
+    chain = []
+    while record:
+        chain.append(record)
+        record = history[position] if (position := history.trigger(record)) else None
+    return chain
+
+
+def _independent(history: History, operator: str) -> list[str]:
+    upstream = {name: [edge["from"] for edge in spec.get("inputs", ())] for name, spec in history.specs.items()}
+    downstream: dict[str, list[str]] = {}
+    for name, sources in upstream.items():
+        for source in sources:
+            downstream.setdefault(source, []).append(name)
+    related = _reachable(upstream, operator) | _reachable(downstream, operator)
+    return [name for name in upstream if name not in related]
+
+
+def _reachable(edges: Mapping[str, Iterable[str]], start: str) -> set[str]:
+    found, stack = {start}, [start]
+    while stack:
+        stack += (new := set(edges.get(stack.pop(), ())) - found)
+        found |= new
+    return found

@@ -1,0 +1,66 @@
+"""`streamgraph cost`: where the money and the tokens went."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from streamgraph.cli import _options as options
+from streamgraph.cli._text import report, report_json
+
+if TYPE_CHECKING:
+    from streamgraph.projections import Spending
+
+_COLUMNS = ("attempts", "running", "tokens", "input", "cached", "output", "tool calls", "usd")
+
+
+@click.command()
+@click.argument("run")
+@options.at_option
+@options.all_option
+@options.db_option
+@options.json_option
+def cost(run: str, at: int | None, everything: bool, db: str, as_json: bool) -> None:
+    """Show what a run spent, by operator, agent and model."""
+    from streamgraph.cli._lines import more, spent
+    from streamgraph.cli._view import cell, print_out, table
+
+    with options.stored_run(db, run) as stored:
+        answer = stored.cost(at=at, limit=None if everything else 15)
+    if as_json:
+        report_json(answer.as_json())
+        return
+    known = [index for index, figure in enumerate(_figures(answer.total)) if figure]
+    grid = table("", *(_COLUMNS[index] for index in known), "")
+    for column in grid.columns[1:]:
+        column.justify = "right"
+
+    def add(name: str, line: "Spending", style: str = "") -> None:
+        figures = _figures(line)
+        grid.add_row(cell(name, style), *(cell(figures[index] or "-", style) for index in known))
+
+    add("total", answer.total, "bold")
+    for title, lines in (("operator", answer.by_operator), ("agent", answer.by_agent), ("model", answer.by_model)):
+        if any(line.name for line in lines.shown):
+            grid.add_row(cell(f"by {title}", "cyan"))
+            for line in lines.shown:
+                add(f"  {line.name or ('(supervisor)' if title == 'operator' else '(not recorded)')}", line)
+            for rest in more(lines):
+                grid.add_row(cell(f"  {rest}", "dim"))
+    print_out(grid)
+    if answer.inherited:
+        report(f"\nInherited from its parent: {spent(answer.inherited)}")
+
+
+def _figures(line: "Spending") -> list[str]:
+    """Empty for what was not reported."""
+    from streamgraph.cli._lines import seconds
+    from streamgraph.vocabulary.outcomes import Usage
+
+    usage = line.usage or Usage()
+    counts = usage.tokens, usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.tool_calls
+    return [
+        f"{line.attempts:,}" if line.attempts else "",
+        "" if line.seconds is None else seconds(line.seconds),
+        *(f"{number:,}" if number else "" for number in counts),
+        f"{usage.usd:,.4f}" if usage.usd else "",
+    ]

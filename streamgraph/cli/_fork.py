@@ -1,0 +1,126 @@
+"""`streamgraph fork`: go on from a point in a run's history, with changes, and pay only for what they touch."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from streamgraph.cli import _options as options
+from streamgraph.cli._text import count, report_json
+
+if TYPE_CHECKING:
+    from streamgraph.host import Host
+    from streamgraph.replay import Prospect
+
+KEYS_SHOWN = 10
+
+
+@click.command()
+@click.argument("run")
+@click.argument("file", required=False)
+@click.option("--at", type=int, metavar="POSITION", help="The last record to inherit; by default all but its closing.")
+@click.option("--redo", multiple=True, metavar="WHAT", help="`failed`, or OPERATOR or OPERATOR[ITEM]. Repeatable.")
+@click.option("--input", metavar="VALUE", help="Another input: JSON, or else text.")
+@click.option(
+    "--result",
+    "results",
+    multiple=True,
+    metavar="WHAT=VALUE",
+    callback=options.to_settings,
+    help="A value in place of the result of OPERATOR or OPERATOR[ITEM]. Repeatable.",
+)
+@click.option("--budget", multiple=True, metavar="UNIT=N", callback=options.to_settings, help="Another budget.")
+@click.option("--repeat-effects", is_flag=True, help="Do again, unasked, what the parent did to the world.")
+@click.option("--dry-run", is_flag=True, help="List what would run, and store nothing.")
+@click.option("--id", metavar="ID", help="The new run's id.")
+@options.agents_option
+@options.limit_option
+@options.grace_option
+@options.db_option
+@options.json_option
+def fork(
+    run: str,
+    file: str | None,
+    at: int | None,
+    redo: tuple[str, ...],
+    input: str | None,
+    results: dict[str, Any],
+    budget: dict[str, Any],
+    repeat_effects: bool,
+    dry_run: bool,
+    id: str | None,
+    agents: str | None,
+    limits: dict[str, Any],
+    grace: float,
+    db: str,
+    as_json: bool,
+) -> None:
+    """Start a new run from another's history, reusing what the changes leave alone.
+
+    It uses the code that the run was started with, as that is today. FILE is another graph or plan.
+    """
+    import asyncio
+
+    from streamgraph.builder import load_plan
+    from streamgraph.cli._code import is_python
+    from streamgraph.cli._drive import drive, host_for
+    from streamgraph.cli._source import Source
+
+    if "failed" in redo and len(redo) > 1:
+        raise click.UsageError("--redo takes `failed` alone, or else operators and items.")
+    db = options.full_path(db)
+    with options.stored_run(db, run) as stored:
+        info, names = stored.info(), {spec["name"] for spec in stored.plan()["operators"]}
+    plan = load_plan(file) if file and not is_python(file) else None
+    source = Source.recall(info, Source.of(None if plan else file, agents, limits))
+    code = source.load()
+    graph = code.graph(source.variable, info.graph) if source.graph else None
+    changes: dict[str, Any] = {
+        "at": at,
+        "redo": "failed" if "failed" in redo else [_place(each, names) for each in redo],
+        "graph": plan or graph,
+        "results": {_place(each, names): value for each, value in results.items()},
+        "budget": budget,
+        "repeat_effects": repeat_effects,
+        "source": source.as_text(),
+        **({} if input is None else {"input": options.json_or_text(input)}),
+    }
+    if plan and graph:
+        raise click.UsageError("the run came from a Python graph. Give a Python file, or add --agents to the plan.")
+    if not dry_run:
+        drive(lambda host: host.fork(run, id=id, **changes), source, code, db, grace, as_json)
+    _list(asyncio.run(_preview(host_for(source, code, db, grace), run, changes)), as_json)
+
+
+def _place(text: str, operators: set[str]) -> str | tuple[str, str]:
+    found = None if text in operators else re.fullmatch(r"(.+?)\[(.+)\]", text)
+    return (found[1], found[2]) if found else text
+
+
+async def _preview(host: "Host", run: str, changes: dict[str, Any]) -> "list[Prospect]":
+    async with host:
+        return await host.preview_fork(run, **changes)
+
+
+def _list(prospects: "list[Prospect]", as_json: bool) -> None:
+    from streamgraph.cli._lines import print_sections
+    from streamgraph.cli._phrases import listing
+    from streamgraph.projections import as_json as to_json
+
+    def work(verb: str, keys: list[str | None]) -> str:
+        items = ", ".join(filter(None, keys[:KEYS_SHOWN])) + ", ..." * (len(keys) > KEYS_SHOWN)
+        return f"{verb} {count(len(keys), 'item')} ({items})" if items else verb * bool(keys)
+
+    def outlook(it: "Prospect") -> str:
+        return listing(
+            work("runs", it.runs),
+            work("waits for a user with", it.held).removesuffix(" with"),
+            it.reused and f"reuses {count(it.reused, 'result')}",
+            it.waits and "runs on inputs that are new or have changed",
+        )
+
+    if as_json:
+        report_json(to_json(prospects))
+    else:
+        heading = "Nothing was stored. " + ("In the fork:" if prospects else "The fork would run nothing.")
+        print_sections(heading, [(it.operator, [outlook(it) or "waits"]) for it in prospects])

@@ -1,0 +1,125 @@
+"""`streamgraph why`: explain a run, an operator or an item from recorded causes."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from streamgraph.cli import _options as options
+from streamgraph.cli._text import command, count, place, report_json
+
+if TYPE_CHECKING:
+    from streamgraph.projections import Hold, Intervention, Opening, OperatorWhy, RunWhy
+
+Section = tuple[str, list[str]]
+
+ROWS = 8
+
+
+@click.command()
+@click.argument("run")
+@click.argument("operator", required=False)
+@options.item_option
+@options.at_option
+@options.all_option
+@options.db_option
+@options.json_option
+def why(
+    run: str, operator: str | None, item: str | None, at: int | None, everything: bool, db: str, as_json: bool
+) -> None:
+    """Explain a run, or one of its operators or items."""
+    with options.stored_run(db, run) as stored:
+        answer = stored.why(operator, item, at=at, limit=None if everything else 20 if as_json else ROWS)
+    if as_json:
+        report_json(answer.as_json())
+    else:
+        print_why(answer, db, present=at is None)
+
+
+def print_why(answer: "RunWhy | OperatorWhy", db: str, *, present: bool) -> None:
+    from streamgraph.cli._lines import print_sections
+    from streamgraph.projections import RunWhy
+
+    sections = _of_run(answer, db, present) if isinstance(answer, RunWhy) else _of_operator(answer)
+    print_sections(answer.summary if present else f"At #{answer.position}: {answer.summary}", sections)
+
+
+def _of_operator(answer: "OperatorWhy") -> Iterator[Section]:
+    from streamgraph.cli._lines import lines, more, record_line, span_line
+
+    yield "Ended by", lines(answer.ended_by, record_line)
+    yield "Held by", lines(answer.held_by, lambda hold: _hold(hold, answer.time))
+    yield "Attempts", lines(answer.attempts, span_line)
+    yield "Inputs", lines(answer.inputs, record_line)
+    yield "Started by", lines(answer.started_by, lambda record: record_line(record, detail=False))
+    yield "Interventions", lines(answer.interventions, _intervention)
+    others = answer.independent_of
+    yield "Independent of", [" ".join([", ".join(others.shown), *more(others)])] if others else []
+
+
+def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
+    from streamgraph.cli._lines import lines, record_line, spent
+
+    yield "Forked from", [answer.forked_from] if answer.forked_from else []
+    yield "Ended by", lines(answer.ended_by, lambda it: record_line(it, detail=it is answer.ended_by.shown[-1]))
+    yield "Failures", lines(answer.failures, record_line)
+    yield "Held by", lines(answer.held_by, lambda hold: _hold(hold, answer.time))
+    yield (
+        "Answer from",
+        lines(answer.lineage, lambda it: f"{it.operator}: {_results(it.results, it.keys, it.position)}"),
+    )
+    wasted = lines(answer.wasted, lambda it: f"{it.operator}, {it.reason}: {spent(it.spending)}")
+    yield "Wasted", wasted + [f"in all: {spent(answer.wasted_total)}"] * (len(wasted) > 1)
+    # Every run has a cap on activations, which matters only when it is near.
+    units = [it for it in answer.budget if it.unit != "activations" or it.spent > it.left]
+    yield "Budget left", [f"{round(it.left, 4):,.10g} of {it.limit:,.10g} {it.unit}" for it in units]
+    yield "Effects", lines(answer.effects, record_line)
+    yield "Interventions", lines(answer.interventions, _intervention)
+    yield "You can" if present else "Open then", lines(answer.openings, lambda it: _opening(it, answer.run, db))
+
+
+def _results(number: int, keys: list[str], position: int) -> str:
+    items = f" ({', '.join(keys)}{', ...' * (number > len(keys))})" if keys else ""
+    return f"#{position}{items}" if number == 1 else f"{count(number, 'result')}{items}"
+
+
+def _hold(hold: "Hold", now: float) -> str:
+    from streamgraph.cli._lines import seconds
+    from streamgraph.cli._phrases import listing
+
+    return listing(
+        hold,
+        hold.since and f"for {seconds(now - hold.since)}",
+        hold.last_activity and f"last active {seconds(now - hold.last_activity)} ago",
+        hold.until and hold.until > now and f"{seconds(hold.until - now)} to go",
+        hold.progress,
+    )
+
+
+def _intervention(intervention: "Intervention") -> str:
+    from streamgraph.cli._lines import record_line
+
+    record, reason, refusal = intervention.record, intervention.reason, intervention.refusal
+    if not intervention.controls:
+        return record_line(record)
+    notes = (f" ({reason})" if reason else "") + (f", refused: {refusal}" if refusal else "")
+    return f"#{record.position} {record.actor}: {'; '.join(intervention.controls)}{notes}"
+
+
+def _opening(opening: "Opening", run: str, db: str) -> str:
+    operator, subject = opening.operator or "", opening.subject or ""
+    match opening.action:
+        case "fork":
+            return command(db, "fork", run, "--redo", subject or "OPERATOR")
+        case "answer":
+            return command(db, "control", run, "approve", subject) + "  (or reject)"
+        case "resolve":
+            item = ["--item", opening.key] if opening.key else []
+            return command(db, "control", run, "resolve", operator, "completed", *item) + "  (or failed, or retry)"
+        case "retry":
+            return command(db, "control", run, "retry", operator)
+        case "budget":
+            return f"raise the budget of {subject}"
+        case "advise":
+            return f"advise or cancel {place(operator, opening.key)}: it is running, and has had no external effect"
+    return f"revise, pause or cancel {operator}: it has not started"
