@@ -90,6 +90,12 @@ class Batch:
         if node.admitted.shape.approved and not self.by_user:
             raise Refusal(f"{node.name!r} is a gate, and only a user may drop one; ask one")
 
+    def needs_consent(self, admitted: Admitted) -> bool:
+        """Whether a gate guards an operator that does more than compute, and the actor is not a user."""
+        agents = self.kernel.topology.grants.agents
+        acts = set(admitted.effects) - {"none"} or any(agents[agent].requires_gate for agent in admitted.spec.agents)
+        return bool(acts and admitted.gates and not self.by_user)
+
     def check_fit(self, value: Ref, schema: Schema | None, what: str) -> None:
         if misfit := self.kernel.verdicts.misfit(value, schema):
             raise Refusal(f"{what} does not fit: {misfit}")

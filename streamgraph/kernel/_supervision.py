@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from streamgraph.kernel._node import Node
 
 MAX_TRIES = 3  # Of one wake by a supervisor that raises, and of wakes in a row that come to nothing.
+_EVERY_STEP = ("OperatorStarted", "ItemCompleted")  # Never signals, and too frequent to ask about.
 
 
 class Turn(msgspec.Struct):
@@ -68,9 +69,11 @@ class Supervision:
         kernel, settings = self.kernel, self.settings
         if self.retired or kernel.conclusion:
             return False
-        if new := min(kernel.position - self._scanned, len(kernel.records)):
-            self._unread.extend(record.position for record in kernel.records[-new:] if self._wakes(record))
+        if new := kernel.position - self._scanned:
             self._scanned = kernel.position
+            for record in kernel.records[-new:]:
+                if record.type not in _EVERY_STEP and self._wakes(record):
+                    self._unread.append(record.position)
         if settings.review_every and kernel.active and not self._reviewing:
             self._reviewing = True
             kernel.timers.set(kernel.now + settings.review_every, self._review)
@@ -85,8 +88,8 @@ class Supervision:
             elif not kernel.budgets.run.holds:  # Otherwise the wake waits with the work, for a user to raise it.
                 self._retire("the run's budget is spent")
                 return True
-        behind = settings.max_backlog is not None and len(self._unread) >= settings.max_backlog
-        return self._set_backlogged(behind and self.deliberating)
+        limit = settings.max_backlog
+        return limit is not None and self._set_backlogged(self.deliberating and len(self._unread) >= limit)
 
     def escalate(self, node: Node, work: Work, error: Failure, cause: int) -> None:
         data = {"deadline": self._await_answer(work)}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from streamgraph.projections import RecordView, as_json
+from streamgraph.values import storable
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -33,13 +34,15 @@ def clip(text: str, room: int = EXCERPT_BYTES) -> str:
 
 
 def text_of(value: object) -> str:
-    data = as_json(value)
-    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    try:  # `as_json` walks a large value far more slowly, so it is kept for what JSON lacks.
+        return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=as_json))
+    except (TypeError, ValueError):  # A key that JSON cannot hold, or an integer too long to print.
+        return text_of(as_json(value))
 
 
 def quote(record: RecordView, room: int = EXCERPT_BYTES, offset: int = 0) -> Json:
     """A record's content as one string beside its source, so that it can never pass for part of the view itself."""
-    text = text_of(record.payload)
+    text = text_of(record.error.message if record.error else record.payload)
     shown = head(text[offset:], room)
     source = {"record": record.position, "type": record.type, "operator": clip(record.operator or "")}
     key = record.key and clip(record.key, KEY_BYTES)

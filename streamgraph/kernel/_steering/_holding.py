@@ -108,6 +108,11 @@ def check_revision(batch: Batch) -> None:
     for name, new in batch.revised.items():
         if any(each and each.spec.finalizer for each in (new, nodes.get(name))):
             raise Refusal(f"no budget or pause holds a finalizer, so only a user may add or change {name!r}; ask one")
+        added = new if name not in nodes else None
+        if added and batch.needs_consent(added) and all(gate in nodes and nodes[gate].started for gate in added.gates):
+            raise Refusal(
+                f"gate {min(added.gates)!r} has already asked, and not about {name!r}; put a new gate before it"
+            )
         inside = new and (
             len(paused) == len(nodes)
             or groups.intersection(new.groups)

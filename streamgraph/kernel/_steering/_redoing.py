@@ -48,12 +48,11 @@ def request_more_evidence(batch: Batch, control: c.RequestMoreEvidence) -> Actio
 
 
 def _check_reader(batch: Batch, name: str) -> None:
-    admitted, agents = batch.revised.get(name) or batch.node(name).admitted, batch.kernel.topology.grants.agents
+    admitted = batch.revised.get(name) or batch.node(name).admitted
     if not admitted.effects:
         raise Refusal(f"{name!r} has no agent to read that; name an operator that has one")
     # An agent that does as it is told would then act on words that its approver never saw.
-    acts = set(admitted.effects) != {"none"} or any(agents[agent].requires_gate for agent in admitted.spec.agents)
-    if acts and admitted.gates and not batch.by_user:
+    if batch.needs_consent(admitted):
         raise Refusal(
             f"{name!r} acts on what gate {min(admitted.gates)!r} approves, so only a user may instruct it; "
             "advise an operator before the gate"
