@@ -108,6 +108,9 @@ class Scopes:
         if spec.needs or spec.workspace or spec.context:
             self._check_resources(spec, site)
         self._check_agents(spec, scope, site)
+        if spec.finalizer and by_model:
+            message = "no budget holds a finalizer back, so only a user's plan may have one"
+            site.reject("finalizer_needs_user", message, "Make it an ordinary operator.", "finalizer")
         for field in _REQUIRED_OF_MODELS if by_model and spec.agents else ():
             value = getattr(spec, field)
             if value is None or value in ("", {}) or (field == "budget" and not _amounts(value)):

@@ -275,7 +275,12 @@ def _on_emitted(attempt: Attempt, fact: facts.Emitted) -> None:
             attempt.node.publish_message(message)
 
 
-def _on_checkpointed(attempt: Attempt, fact: facts.Checkpointed) -> None:
+def _on_checkpointed(kernel: Kernel, fact: facts.Checkpointed) -> None:
+    turn = kernel.supervision and kernel.supervision.turn
+    if turn and turn.wake == fact.attempt:
+        kernel.record("CheckpointSaved", None, (turn.wake,), value=fact.value, data={"turn": turn.number})
+    if not (attempt := kernel.attempts.get(fact.attempt)) or attempt.fenced:
+        return
     attempt.work.checkpoint = fact
     attempt.external = attempt.node.admitted.effects[attempt.work.agent] == "external" and not attempt.reconciling
     record(attempt, "CheckpointSaved", value=fact.value)
@@ -337,7 +342,7 @@ HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Used: _on_used,
     facts.Emitted: _unless_fenced(_on_emitted),
     facts.Progressed: _unless_fenced(lambda attempt, fact: record(attempt, "ProgressUpdated", data=fact.progress)),
-    facts.Checkpointed: _unless_fenced(_on_checkpointed),
+    facts.Checkpointed: _on_checkpointed,
     facts.EffectBegun: _unless_fenced(_on_effect_begun),
     facts.Signalled: _unless_fenced(_on_signalled),
     facts.ToolUsed: _on_tool_used,

@@ -84,8 +84,8 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
             changed.append(node)
         else:
             node.admitted = admitted
-    for name, admitted in batch.revised.items():
-        if admitted:
+    for name, definition in batch.revised.items():
+        if definition:
             nodes[name].supervisors_own = not batch.by_user
     wanted = [*added, *([nodes[reviewed.output]] if reviewed.output else [])]
     revived = _generations.revivals(kernel, added) + [node for node in wanted if node.unneeded]

@@ -32,7 +32,7 @@ RecordType = Literal[
     "ToolCalled",  # value?: its arguments. data: tool, call (its id). Counts come from UsageReported, not from these.
     "ToolReturned",  # status (completed, failed); value?. data: tool, call
     "RuntimeIdentified",  # data: id, the runtime's own for the work
-    "CheckpointSaved",  # value
+    "CheckpointSaved",  # value. No operator: the supervisor's, with data: turn
     "EffectCommitted",  # data: label
     "MilestoneReached",  # value
     "DecompositionRequested",  # value
