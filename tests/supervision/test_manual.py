@@ -144,6 +144,7 @@ def test_the_audit_of_the_example_reads_as_its_story(tmp_path):
         "evidence .*OperatorCompleted logs",
         "OperatorCompleted metrics",
         "followed .*PlanRevised",
+        "OperatorCompleted check",
         "supervisor: cancel_operator",
         "a third opinion adds nothing",
         "followed .*OperatorCancelled history",
