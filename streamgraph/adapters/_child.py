@@ -1,0 +1,198 @@
+"""A running program: its pipes, the bounds on what it may print, and its end.
+
+It runs under a keeper (see `_keeper.py`). Leaving `spawn` returns only once every process of it is gone.
+"""
+
+import asyncio
+import codecs
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamgraph.adapters._secrets import Secrets
+from streamgraph.runtimes import Context
+from streamgraph.vocabulary.errors import NotPerformed, StreamgraphError
+
+CHUNK_BYTES = 2**16
+STDERR_TAIL = 1200  # Characters. With the rest of an error, that fits in a failure's message.
+_KEEPER = Path(__file__).with_name("_keeper.py")
+
+
+class ProgramFailed(StreamgraphError):
+    """A child process ended badly, printed too much, or broke its protocol."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    argv: Sequence[str]
+    env: dict[str, str]
+    secrets: Secrets
+    folder: Path
+    is_scratch: bool
+    max_output_bytes: int
+    stop_grace: float
+
+
+class Child:
+    def __init__(self, launch: Launch, ctx: Context) -> None:
+        self.folder, self.secrets = launch.folder, launch.secrets
+        self._launch, self._ctx = launch, ctx
+        self._stdout, self._stderr = asyncio.StreamReader(), asyncio.StreamReader()
+        self._tail = ""
+        self._flooded: str | None = None
+
+    def write(self, data: bytes) -> None:
+        """Queue input. A program is free not to read it."""
+        if not self._stdin.is_closing():
+            self._stdin.write(data)
+
+    async def drain(self) -> None:
+        with suppress(ConnectionError):
+            await self._stdin.drain()
+
+    def close_input(self) -> None:
+        self._stdin.close()
+
+    def chunks(self) -> AsyncIterator[bytes]:
+        """Its standard output, read no faster than the caller takes it."""
+        return self._read(self._stdout, "stdout")
+
+    async def lines(self) -> AsyncIterator[bytes]:
+        """The lines of its standard output that are not blank."""
+        unfinished = bytearray()
+        async for chunk in self.chunks():
+            unfinished += chunk
+            if b"\n" in chunk:
+                *whole, unfinished = unfinished.split(b"\n")
+                for line in filter(bytearray.strip, whole):
+                    yield bytes(line)
+        if unfinished.strip() and not self._flooded:
+            yield bytes(unfinished)
+
+    async def finish(self) -> None:
+        """Wait for it to end by itself, and raise unless it ended well."""
+        status = await asyncio.shield(self._ending)
+        await asyncio.shield(self._listening)
+        if self._flooded:
+            limit = self._launch.max_output_bytes
+            raise ProgramFailed(f"printed more than {limit:,} bytes on {self._flooded}; see `max_output_bytes`")
+        if status is None:
+            raise ProgramFailed("was killed, because the process that watched over it had been")
+        if status:
+            raise ProgramFailed(f"exited with status {status}" if status > 0 else f"was ended by signal {-status}")
+
+    def excerpt(self, output: bytes) -> str:
+        """The start of something that it printed, for an error. Cutting comes last, or half a secret would show."""
+        return repr(self.secrets.hide(output.decode(errors="replace"))[:200])
+
+    def explain(self, error: ProgramFailed) -> ProgramFailed:
+        said = f". Its stderr ends with:\n{self._tail.strip()}" if self._tail.strip() else ""
+        return ProgramFailed(f"{self._launch.name} {self.secrets.hide(str(error))[:600]}{said}")
+
+    async def _read(self, pipe: asyncio.StreamReader, name: str) -> AsyncIterator[bytes]:
+        left = self._launch.max_output_bytes
+        while chunk := await pipe.read(CHUNK_BYTES):
+            if (left := left - len(chunk)) < 0:
+                self._flooded = name
+                self._line.close()
+                return
+            await self._ctx.heartbeat()
+            yield chunk
+            await asyncio.sleep(0)  # Reading from a full buffer gives no other task a turn.
+
+    async def _listen(self) -> None:
+        """Keep the end of stderr. Left unread, that pipe would fill up and block the program."""
+        decoder, held = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        async for chunk in self._read(self._stderr, "stderr"):
+            safe, held = self.secrets.split(held + decoder.decode(chunk))
+            self._tail = (self._tail + safe)[-STDERR_TAIL:]
+        if not self._flooded:
+            self._tail += self.secrets.hide(held)
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        launch, loop = self._launch, asyncio.get_running_loop()
+        # The pipes are our own, since asyncio would not report the keeper's exit until each had been read to its end.
+        with ExitStack() as theirs:
+            ends = []
+            for reader in (None, self._stdout, self._stderr):
+                source, sink = (open(fd, mode, buffering=0) for fd, mode in zip(os.pipe(), ("rb", "wb"), strict=True))  # noqa: SIM115
+                ends.append(theirs.enter_context(sink if reader else source))
+                protocol = asyncio.StreamReaderProtocol(reader or asyncio.StreamReader())
+                if reader:
+                    stack.callback((await loop.connect_read_pipe(lambda it=protocol: it, source))[0].close)  # type: ignore[misc]
+                else:
+                    pipe, _ = await loop.connect_write_pipe(lambda it=protocol: it, sink)  # type: ignore[misc]
+                    self._stdin = asyncio.StreamWriter(pipe, protocol, None, loop)
+                    stack.callback(self._drop_input)
+            near, far = socket.socketpair()
+            theirs.enter_context(far)
+            news, self._line = await asyncio.open_connection(sock=near)
+            stack.callback(self._line.close)
+            keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", _KEEPER, str(far.fileno())),
+                stdin=ends[0],
+                stdout=ends[1],
+                stderr=ends[2],
+                pass_fds=[far.fileno()],
+                cwd=launch.folder,
+                env={},
+                start_new_session=True,  # Ctrl-C is for the host, which lets work finish.
+            )
+        scratch = str(launch.folder) if launch.is_scratch else None
+        orders = {"argv": launch.argv, "env": launch.env, "grace": launch.stop_grace, "scratch": scratch}
+        self._line.write(json.dumps(orders).encode() + b"\n")
+        self._ending = asyncio.create_task(self._watch(keeper, news))
+        self._listening = asyncio.create_task(self._listen())
+        stack.callback(self._listening.cancel)
+        stack.push_async_callback(self._stop)
+
+    async def _watch(self, keeper: asyncio.subprocess.Process, lines: asyncio.StreamReader) -> int | None:
+        news = {}
+        with suppress(ConnectionError):
+            async for line in lines:
+                news.update(json.loads(line))
+        if await keeper.wait() and "pid" in news:  # Someone killed the keeper, so its last duty falls to the host.
+            with suppress(OSError):
+                os.killpg(news["pid"], signal.SIGKILL)
+        if "error" in news:
+            raise NotPerformed(f"{self._launch.name} could not start {self._launch.argv[0]!r}: {news['error']}")
+        return news.get("status")
+
+    async def _stop(self) -> None:
+        try:
+            if not (self._ending.done() or self._line.is_closing()):
+                self._line.write(b"\n")
+            await asyncio.wait([self._ending])
+        except asyncio.CancelledError:  # That ends the grace, but not the wait.
+            self._line.close()
+            await asyncio.wait([self._ending])
+            raise
+        finally:
+            if self._ending.done() and not self._ending.cancelled():
+                self._ending.exception()
+        await asyncio.wait([self._listening], timeout=1)  # Without Linux's help, a stray may hold stderr open.
+
+    def _drop_input(self) -> None:
+        pipe = self._stdin.transport
+        if pipe.get_write_buffer_size():
+            pipe.abort()
+        self._stdin.close()
+
+
+@asynccontextmanager
+async def spawn(launch: Launch, ctx: Context) -> AsyncIterator[Child]:
+    """Run a program for the length of a block. A `ProgramFailed` from the block gains its name and its last words."""
+    child = Child(launch, ctx)
+    try:
+        async with AsyncExitStack() as stack:
+            await child._start(stack)
+            yield child
+    except ProgramFailed as error:
+        raise child.explain(error) from None  # Its causes may quote the program, secrets and all.

@@ -1,0 +1,45 @@
+"""Keeping granted values out of whatever a program says. Each becomes its variable's name in brackets."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+MIN_LENGTH = 6  # Hiding "1" or "true" would mangle everything, and hide nothing.
+
+
+class Secrets:
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._names = {
+            form: f"[{name}]"
+            for name, value in values.items()
+            for form in _forms(value.strip())
+            if len(value.strip()) >= MIN_LENGTH
+        }
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    def hide(self, value: Any) -> Any:
+        """Plain data without them, in its keys too."""
+        if not self._names:
+            return value
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.hide(each) for each in value]
+        hidden, found = self._pattern.subn(lambda match: self._names[match[0]], str(value))
+        return hidden if found else value
+
+    def split(self, text: str) -> tuple[str, str]:
+        """For text that comes in pieces: what can be shown now, and the end that may yet turn into a secret."""
+        starts = range(max(0, len(text) - max(map(len, self._names), default=0)), len(text))
+        cut = next((at for at in starts if any(form.startswith(text[at:]) for form in self._names)), len(text))
+        for match in self._pattern.finditer(text) if self._names else ():
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return self.hide(text[:cut]), text[cut:]
+
+
+def _forms(value: str) -> set[str]:
+    """As it is, and as error messages tend to quote it."""
+    return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}

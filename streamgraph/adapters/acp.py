@@ -1,0 +1,49 @@
+"""Any coding agent that speaks the Agent Client Protocol, as a child process.
+
+One piece of work is one session, whose id is its runtime id. A later attempt loads that session and goes on.
+"""
+
+from importlib.util import find_spec
+from typing import Any, Unpack
+
+from streamgraph.adapters._child import ProgramFailed
+from streamgraph.adapters._program import Arguments, Options, Program, check_amount
+from streamgraph.runtimes import Context
+from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.plans import Effect
+
+__all__ = ["Acp", "ProgramFailed"]
+
+
+class Acp(Program):
+    def __init__(
+        self,
+        argv: Arguments,
+        *,
+        name: str,
+        instructions: str = "",
+        effect: Effect = "none",
+        unpriced: bool = True,
+        startup_timeout: float = 60.0,
+        **options: Unpack[Options],
+    ) -> None:
+        """Whatever `effect` is, an attempt is external during each tool call that may change the world.
+
+        Set `unpriced` to False if the agent reports its cost in USD.
+        """
+        super().__init__(argv, name, effect, unpriced, **options)
+        check_amount(name, "startup_timeout", startup_timeout)
+        self._instructions, self._startup_timeout = instructions, startup_timeout
+
+    def check_ready(self) -> None:
+        if not find_spec("acp"):
+            raise StreamgraphError(f"agent {self.__name__!r} needs the ACP SDK: pip install 'streamgraph[acp]'")
+        super().check_ready()
+
+    async def run(self, ctx: Context, *inputs: Any) -> Any:
+        from streamgraph.adapters._acp_session import Session
+        from streamgraph.adapters.prompt import prompt_for
+
+        task = "\n\n".join(filter(None, [self._instructions, prompt_for(ctx, inputs)]))
+        async with self._child(ctx) as child:
+            return await Session(ctx, child).run(task, self._startup_timeout, self._stop_grace)
