@@ -139,6 +139,13 @@ class Scopes:
                 site.reject("effect_understated", message, f"Declare {grant.effect!r}.", "effect")
             elif not spec.effect and grant.effect != "none":
                 _check_effect(grant.effect, scope, site, f"agent {agent!r} has")
+            allowed = min(spec.effect or scope.effect, scope.effect, key=EFFECTS.index)
+            for tool in _within(_within(tuple(grant.tool_effects), spec.tools), scope.tools):
+                if EFFECTS.index(effect := grant.tool_effects[tool]) > EFFECTS.index(allowed):
+                    message = f"tool {tool!r} of agent {agent!r} is {effect!r}, but only {allowed!r} is allowed here"
+                    site.reject(
+                        "effect_not_allowed", message, f"Leave it out of `tools`, or allow {effect!r}.", "tools"
+                    )
             if grant.unpriced and ("usd" in scope.limits or (spec.budget and spec.budget.usd)):
                 _reject_unpriced(agent, site)
         if spec.tools and known:

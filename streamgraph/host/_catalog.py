@@ -9,6 +9,7 @@ from streamgraph.kernel import Kernel, Node
 from streamgraph.replay import kinds_with
 from streamgraph.runtimes import as_agent
 from streamgraph.scheduler import Limits
+from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.outcomes import Outcome, Patched
 from streamgraph.vocabulary.plans import INPUT, OperatorSpec
@@ -49,6 +50,10 @@ class Catalog:
                 return f"operator {spec.name!r} needs agent {name!r}, which this host does not have"
             if self.agents[name].requires_gate and not stored[name].requires_gate and not node.admitted.gates:
                 return f"agent {name!r} now requires a gate, and operator {spec.name!r} has none"
+            try:
+                self.agents[name].check_ready()
+            except StreamgraphError as error:
+                return str(error)
         for pool in spec.needs or ():
             if pool not in limits.named:
                 return f"operator {spec.name!r} needs pool {pool!r}, which is not among this host's limits"

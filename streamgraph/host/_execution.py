@@ -95,6 +95,10 @@ class Execution:
     def tool_records(self) -> str:
         return self._coordinator.engine.tool_records
 
+    @property
+    def watched(self) -> bool:
+        return bool(self._coordinator.engine.watchers.get(self.run_id) or self._seat.spec.idle_timeout)
+
     def show(self, text: str) -> None:
         self.heartbeat()
         attempt = self.attempt

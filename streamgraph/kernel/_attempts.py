@@ -279,11 +279,18 @@ def _on_checkpointed(kernel: Kernel, fact: facts.Checkpointed) -> None:
     turn = kernel.supervision and kernel.supervision.turn
     if turn and turn.wake == fact.attempt:
         kernel.record("CheckpointSaved", None, (turn.wake,), value=fact.value, data={"turn": turn.number})
-    if not (attempt := kernel.attempts.get(fact.attempt)) or attempt.fenced:
+    if not (attempt := kernel.attempts.get(fact.attempt)) or attempt.interrupted:
         return
-    attempt.work.checkpoint = fact
-    attempt.external = attempt.node.admitted.effects[attempt.work.agent] == "external" and not attempt.reconciling
+    work = attempt.work
+    work.checkpoint = fact
+    if fact.appends:
+        work.journal = work.journal or []
+        work.journal.append(fact.value)
+    attempt.external = attempt.node.admitted.effects[work.agent] == "external" and not attempt.reconciling
     record(attempt, "CheckpointSaved", value=fact.value)
+    if attempt.fenced and not attempt.external:  # It was left to drain only until its effect was accounted for.
+        work.exposed = False
+        interrupt(attempt)
 
 
 def _on_effect_begun(attempt: Attempt, fact: facts.EffectBegun) -> None:

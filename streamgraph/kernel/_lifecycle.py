@@ -77,6 +77,7 @@ class Work(msgspec.Struct, gc=False, eq=False):
     timer: int = 0
     question: str | None = None
     checkpoint: Checkpointed | None = None
+    journal: list[Ref] | None = None
     runtime_id: str | None = None
     messages: dict[str, Item] | None = None
     effects: tuple[str, ...] = ()  # Labels of all that it may have done to the world.

@@ -129,6 +129,7 @@ class Used(AttemptFact, tag=26):
 class Checkpointed(AttemptFact, tag=27):
     value: bytes
     emitted: int  # How many of the work's messages lie before it.
+    appends: bool = False  # It is one more entry of a journal, and the earlier ones still count.
 
 
 class EffectBegun(AttemptFact, tag=28):

@@ -10,6 +10,7 @@ class AgentGrant(msgspec.Struct, frozen=True, omit_defaults=True):
 
     effect: Literal["none", "idempotent", "external"] = "none"
     tools: tuple[str, ...] = ()
+    tool_effects: dict[str, Literal["none", "idempotent", "external"]] = {}  # Of the tools that have any.
     requires_gate: bool = False
     reconciles: bool = False  # It has a function that finds out how an unknown outcome went.
     unpriced: bool = False  # It spends money that it cannot report.
