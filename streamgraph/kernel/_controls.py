@@ -57,7 +57,10 @@ def on_controlled(kernel: Kernel, fact: facts.Controlled) -> None:
         supervision.replans += not batch.by_user and any(isinstance(control, _REPLANS) for control in given)
         if not all(isinstance(control, controls.TellSupervisor | controls.AnswerGate) for control in given):
             supervision.on_steered()
+    conclusion = kernel.conclusion
     for action in actions:
+        if kernel.conclusion is not conclusion:  # A failure policy has closed the run, which makes the rest moot.
+            break
         kernel.cause = position
         action()
         kernel.drain()
