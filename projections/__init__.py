@@ -9,16 +9,19 @@ from streamgraph.projections._history import History, Mention, label, mention
 from streamgraph.projections._holds import Hold
 from streamgraph.projections._interventions import Intervention
 from streamgraph.projections._json import as_json
+from streamgraph.projections._operator import time_of
 from streamgraph.projections._records import RecordView, read_records
 from streamgraph.projections._report import Report, Some, first
 from streamgraph.projections._results import outcome_of, result_of
 from streamgraph.projections._revisions import PlanChanges, PlanRevision
 from streamgraph.projections._snapshot import (
+    IMPORTED,
     Attempt,
     ControlSummary,
     Gate,
     HeldBudget,
     OperatorSnapshot,
+    Parent,
     PartialReport,
     Snapshot,
     SupervisorSnapshot,
@@ -34,6 +37,7 @@ from streamgraph.projections._why import OperatorWhy
 from streamgraph.projections._why_run import Opening, RunWhy
 
 __all__ = [
+    "IMPORTED",
     "Artifact",
     "Attempt",
     "ControlSummary",
@@ -52,6 +56,7 @@ __all__ = [
     "Opening",
     "OperatorSnapshot",
     "OperatorWhy",
+    "Parent",
     "PartialReport",
     "PlanChanges",
     "PlanRevision",
@@ -80,5 +85,6 @@ __all__ = [
     "outcome_of",
     "read_records",
     "result_of",
+    "time_of",
     "total_of",
 ]

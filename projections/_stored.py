@@ -6,6 +6,7 @@ The engine is imported only by the calls that need it: `replay`, `rerun`, `whati
 """
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,7 +31,7 @@ from streamgraph.projections._timeline import Timeline, timeline_of
 from streamgraph.projections._why import OperatorWhy, why_operator
 from streamgraph.projections._why_run import RunWhy, why_run
 from streamgraph.values import plain
-from streamgraph.vocabulary.errors import RunSuspended, StreamgraphError
+from streamgraph.vocabulary.errors import RunImported, RunSuspended, StreamgraphError
 from streamgraph.vocabulary.outcomes import Outcome
 from streamgraph.vocabulary.records import Record
 
@@ -101,15 +102,15 @@ class StoredRun:
         if at is None:
             # The order matters: a run that ends between the two reads must not look suspended.
             info = self.info()
-            return self._caught_up().snapshot(info)
+            return _present(self._caught_up(), info)
         past = RunProjection(self.id, self._store.blob)
-        past.apply(islice(read_records(self._store, self.id), max(at, 0)))
+        past.apply(islice(read_records(self._store, self.id), _bounded(at)))
         if at < 1 or past.position != at:
             raise self._no_position(at)
         return past.snapshot()
 
     def record(self, position: int) -> RecordView:
-        if position < 1 or not (found := next(self.records(position - 1), None)):
+        if position < 1 or not (found := next(self.records(_bounded(position) - 1), None)):
             raise self._no_position(position)
         return found
 
@@ -124,7 +125,7 @@ class StoredRun:
     def history(self, at: int | None = None) -> History:
         """All its records in memory, as the questions below need them. Asking again reads only what is new."""
         known = self._records
-        known += islice(read_records(self._store, self.id, len(known)), at and max(0, at - len(known)))
+        known += islice(read_records(self._store, self.id, len(known)), at and _bounded(at - len(known)))
         if not known or not (at is None or 1 <= at <= len(known)):
             raise self._no_position(1 if at is None else at)
         return History(self.id, self._store.blob, known[:at])
@@ -145,7 +146,7 @@ class StoredRun:
         """Explain the run, one operator, or one item of it, from recorded causes."""
         info, history = self.info(), self.history(at)
         if at is None:
-            history.snapshot = history.projection.snapshot(info)
+            history.snapshot = _present(history.projection, info)
         if operator is not None:
             return why_operator(history, operator, None if key is None else str(key), limit)
         if key is not None:
@@ -208,6 +209,8 @@ class StoredRun:
         """The output's value. Raises `RunFailed` if the run ended without one, or `RunSuspended` before its end."""
         (last,) = deque(read_records(self._store, self.id), maxlen=1)
         if last.type != "RunEnded":
+            if self.info().imported:
+                raise RunImported(self.id)
             raise RunSuspended(f"run {self.id!r} has not ended, so it has no result yet. Wait for it, or resume it.")
         return result_of(last, self._decode)
 
@@ -261,3 +264,14 @@ class StoredRun:
 
     def __repr__(self) -> str:
         return f"<StoredRun {self.id!r}>"
+
+
+def _bounded(count: int) -> int:
+    return min(max(count, 0), sys.maxsize)
+
+
+def _present(projection: RunProjection, info: RunInfo) -> Snapshot:
+    snapshot = projection.snapshot(info)
+    if info.ended is not None and snapshot.ended is None:  # It is a copy, made before the run's end.
+        snapshot.status = info.status
+    return snapshot

@@ -103,10 +103,15 @@ def cause_in_words(history: History, trail: list[Record]) -> str:
         return f"{place} failed: {root.detail}"
     if before.error:
         return f"{brief(before.error.message)} (after {root.type} of {place})"
-    if "branch" in data:
-        return f"{place} chose the branch {data['branch']!r}"
-    if before.status == "skipped" and (trail[-1].status == "completed" or trail[-1].value is not None):
-        return f"{label(before.operator, before.key)} did not take what {place} gave: {root.detail}"
+    if before.status == "skipped":
+        source, reader = root.operator or "input", history.specs.get(before.operator or "", {})
+        edges = [edge for edge in reader.get("inputs", ()) if edge["from"] == source]
+        if "branch" in data and any(edge.get("branch", data["branch"]) != data["branch"] for edge in edges):
+            return f"{place} chose the branch {data['branch']!r}"
+        if any("when" in edge for edge in edges):
+            return f"its input from {source} did not pass its condition: {root.detail}"
+        if any(edge.get("take") == "failure" for edge in edges):
+            return f"{place} did not fail"
     return f"{root.type} of {place}"
 
 

@@ -173,12 +173,9 @@ def _answer(history: History) -> list[int]:
 def _lineage(history: History, used: set[int]) -> list[Contribution]:
     parts: dict[str, Contribution] = {}
     for record in history.records:
-        if (
-            record.value is not None
-            and record.position in used
-            and record.type != "ToolCalled"
-            and (name := record.operator)
-        ):
+        if record.value is not None and record.position in used and (name := record.operator):
+            if record.type == "ToolCalled" or (record.data and record.data.get("reused")):
+                continue  # The first is no result, and the second is counted where it was made.
             part = parts.get(name) or parts.setdefault(name, Contribution(name, 0, [], 0))
             part.results, part.position = part.results + 1, record.position
             if record.key and len(part.keys) < 10 and record.key not in part.keys:
@@ -238,7 +235,7 @@ def _pause_after(history: History, fork: Record) -> float:
 
 def _openings(history: History, failures: list[Record], effects: list[Record]) -> Iterator[Opening]:
     snapshot = history.snapshot
-    if snapshot.ended is not None:
+    if snapshot.status not in ("running", "closing"):
         yield Opening("fork", subject="failed" if failures else None)
         return
     yield from (Opening("answer", gate.operator, gate.key, gate.id) for gate in snapshot.gates)

@@ -5,17 +5,16 @@ the fork leaves from the last point at which it did.
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
 
 import msgspec
 from msgspec.structs import replace
 
-from streamgraph.admission import Topology
 from streamgraph.contract import Kind
 from streamgraph.kernel import Kernel, Node, Verdicts
 from streamgraph.log import Append, Frame, RunInfo, Store
 from streamgraph.projections import read_records
+from streamgraph.replay._changes import Changes, controls_for, note_authored, runs_anyway
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._rebuild import first_topology, started_with
 from streamgraph.values import encode, stow
@@ -24,23 +23,11 @@ from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.outcomes import USER
-from streamgraph.vocabulary.plans import Plan
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
-Place = str | tuple[str, str]  # An operator, or one of its items.
 Effects = dict[tuple[str, str | None], dict[str, None]]
 
 logger = logging.getLogger("streamgraph")
-
-
-class Changes(msgspec.Struct, kw_only=True):
-    """What is to be different in a fork."""
-
-    redo: Literal["failed"] | Sequence[Place] = ()  # What failed, or these whatever became of them.
-    plan: Plan | None = None
-    controls: Sequence[c.Control] = ()
-    repeat_effects: bool = False  # Consent to doing again, unasked, what has already been done to the world.
-    source: str | None = None
 
 
 class Prospect(msgspec.Struct):
@@ -68,7 +55,9 @@ class Fork:
     ) -> None:
         self._store, self._kinds, self._grants = store, kinds, grants
         self.parent = store.info(parent)
-        if at is not None and (type(at) is not int or at < 1 or not any(read_records(store, parent, at - 1))):
+        if at is not None and (
+            type(at) is not int or not 0 < at < 2**62 or not any(read_records(store, parent, at - 1))
+        ):
             raise StreamgraphError(f"run {parent!r} has no position {at!r} to fork from")
         self._source = self.parent.source
         try:
@@ -86,24 +75,16 @@ class Fork:
 
     def change(self, changes: Changes) -> None:
         kernel, grants = self._kernel, self._grants
-        chosen = [] if changes.redo == "failed" else [changes.redo] if isinstance(changes.redo, str) else changes.redo
         self._source = changes.source or self._source
-        controls = [*_revision(kernel.topology, self._authored, changes.plan), *changes.controls]
-        for place in chosen:
-            name, key = (place, None) if isinstance(place, str) else place
-            controls.append(c.InvalidateResult(operator=name, key=key, reason="redone in a fork"))
+        controls = controls_for(kernel, self._authored, changes)
         altered = any(not isinstance(control, c.SetBudget | c.RetryOperator) for control in controls)
         effects = [] if changes.repeat_effects else self._later_effects(altered)
         pause = self._now - kernel.now
         forked = facts.Forked(self.parent.id, pause, grants.agents, grants.pools, effects, changes.repeat_effects)
         kernel.apply(kernel.now, forked)
         for control in controls:
-            if not _runs_anyway(kernel, control):
+            if not runs_anyway(kernel, control):
                 self._control(control)
-        for name in list(kernel.nodes) if changes.redo == "failed" else ():
-            node = kernel.nodes[name]
-            if "failed" in node.counts or (node.end and node.end.status == "failed"):
-                self._control(c.RetryOperator(operator=name, reason="redone in a fork"))
         kernel.apply(self._now, facts.Suspended("it has been forked, and not yet resumed"))
         self._seal()
 
@@ -113,6 +94,12 @@ class Fork:
     def store(self, store: Store, id: str) -> None:
         """Create the run, suspended."""
         parent = self.parent
+        for node in self._kernel.nodes.values():
+            if not node.end and (missing := set(node.spec.agents) - self._grants.agents.keys()):
+                raise StreamgraphError(
+                    f"operator {node.name!r} needs agent {min(missing)!r}, so run {parent.id!r} was not forked. "
+                    "Give the graph, or the host's agents."
+                )
         info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=parent.labels, created=self._now)
         appends = [Append(id, 1, frame) for frame in self._frames]
         appends[0].create, appends[0].blobs = replace(info, source=self._source), self._blobs
@@ -146,7 +133,7 @@ class Fork:
                     return
                 self._give_again(now, fact, recorded, closing)
                 if isinstance(fact, facts.Controlled) and fact.key.startswith("fork:"):
-                    _note_authored(self._authored, fact.controls[0])
+                    note_authored(self._authored, fact.controls[0])
                 if kernel.position >= min(at or 2**62, closing - 1 if closing else 2**62):
                     return
             self._seal()
@@ -217,41 +204,6 @@ def _ends_run(fact: facts.Fact, recorded: list[Record]) -> bool:
     if not isinstance(fact, facts.Controlled) or fact.problem or fact.controls[-1]["type"] not in ("stop", "finish"):
         return False
     return any(each.type == "ControlApplied" and (each.data or {})["key"] == fact.key for each in recorded)
-
-
-def _runs_anyway(kernel: Kernel, control: c.Control) -> bool:
-    """Whether it discards a result that is not there, perhaps through an earlier change."""
-    if not isinstance(control, c.InvalidateResult) or not (node := kernel.nodes.get(control.operator)) or node.end:
-        return False
-    return all(work.open and not work.earlier for key, work in node.works.items() if control.key in (None, key))
-
-
-def _note_authored(authored: dict[str, dict[str, Any]], control: dict[str, Any]) -> None:
-    if control["type"] == "revise":
-        authored.update({spec["name"]: spec for part in ("add", "replace") for spec in control.get(part, ())})
-        authored[""] = {"output": control.get("output", authored[""]["output"])}
-        for name in control.get("remove", ()):
-            authored.pop(name, None)
-
-
-def _revision(topology: Topology, authored: Mapping[str, dict[str, Any]], plan: Plan | None) -> Iterator[c.Control]:
-    """What the author has changed since. New code with the old plan must not undo a supervisor's revisions."""
-    if plan is None:
-        return
-    edited = [spec for spec in plan.operators if spec.as_data() != authored.get(spec.name)]
-    dropped = authored.keys() - {spec.name for spec in plan.operators}
-    fixed = plan.model_dump(exclude={"name", "operators", "output"})
-    if differing := [name for name, value in fixed.items() if value != topology.plan.model_dump(include={name})[name]]:
-        raise StreamgraphError(f"a fork can change operators and the output, but not a plan's {', '.join(differing)}")
-    revision = c.Revise(
-        add=tuple(spec for spec in edited if spec.name not in topology.operators),
-        replace=tuple(spec for spec in edited if spec.name in topology.operators),
-        remove=tuple(name for name in topology.operators if name in dropped),
-        output=None if plan.output == authored[""]["output"] else plan.output,
-        reason="the plan of a fork",
-    )
-    if revision.add or revision.replace or revision.remove or revision.output:
-        yield revision
 
 
 def _prospect(node: Node) -> Prospect:

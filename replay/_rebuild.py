@@ -12,7 +12,7 @@ from streamgraph.kernel import Kernel, Verdicts
 from streamgraph.log import Frame, Store
 from streamgraph.operators import KINDS
 from streamgraph.values import Fetch, decoder, plain
-from streamgraph.vocabulary.errors import ReplayDiverged, StoreError, StreamgraphError
+from streamgraph.vocabulary.errors import ReplayDiverged, RunImported, StoreError, StreamgraphError
 from streamgraph.vocabulary.facts import Started, decode_inputs
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
@@ -44,10 +44,9 @@ def replay(store: Store, run: str, kinds: Iterable[type[Kind]] = ()) -> int:
 
 def started_with(store: Store, run: str) -> Started:
     if not (inputs := next(store.frames(run)).inputs):
-        raise StreamgraphError(
-            f"run {run!r} has records only: it is a recording, or an export without payloads. It can be read, but not "
-            "replayed, rerun or forked."
-        )
+        if store.info(run).imported:
+            raise RunImported(run)
+        raise StreamgraphError(f"run {run!r} was exported without its payloads, so it can only be read")
     _, fact = decode_inputs(inputs).facts[0]
     assert isinstance(fact, Started)
     return fact

@@ -34,6 +34,8 @@ class Simulation:
         self._listeners: defaultdict[int, list[Process]] = defaultdict(list)
         self._due: list[tuple[float, int, Process]] = []
         self._order = count()
+        self._places = {name: index for index, name in enumerate(history.specs)}
+        self._asking: list[tuple[int, int, str, bool, Process]] = []
 
     def run(self) -> None:
         for process in self._processes():
@@ -42,6 +44,7 @@ class Simulation:
             while self._due and self._due[0][0] <= self.now:
                 self._current = heapq.heappop(self._due)[2]
                 next(self._current, None)
+            self._ask()
             for lane, permits in self._scheduler.grant(self.now):
                 for _ in range(permits):
                     self._wake(lane.tag.popleft(), 0.0)
@@ -104,9 +107,9 @@ class Simulation:
         elif history.imported or history.specs.get(span.operator, {}).get("kind") == "accumulate":
             # Its wait was not for a permit, or nothing says that it was.
             yield from self._sleep(0.0 if span.waited_for else clock[span.position] - clock[span.after])
-        lane = self._lane(span.operator)
         if stop not in self.happened:
-            yield from self._acquire(lane)
+            yield from self._acquire(span)
+            lane = self._lanes[span.operator]
             if stop in self.happened:
                 self._scheduler.give_back(lane, 1)
         if stop in self.happened:
@@ -125,7 +128,7 @@ class Simulation:
                 self._scheduler.release(lane, keep_exclusive=True)
                 yield from self._after(awaited)
                 yield from self._sleep(0.0 if awaited or _stalled(story, record) else clock[record.position] - before)
-                yield from self._acquire(lane, returning=True)
+                yield from self._acquire(span, returning=True)
             if record.type != "AttemptContinued":
                 before = max([before, *(clock[it] for it in awaited)])
                 yield from self._sleep(clock[record.position] - before, or_until=stop)
@@ -151,12 +154,21 @@ class Simulation:
             )
         return self._lanes[operator]
 
-    def _acquire(self, lane: Lane[deque[Process]], *, returning: bool = False) -> Process:
-        (lane.tag.appendleft if returning else lane.tag.append)(self._current)
-        reserve = self._history.specs.get(lane.operator, {}).get("reserve") or {}
-        self._scheduler.demand(lane, len(lane.tag), self.now, reserve.get("tokens", 0))
-        self._scheduler.returning(lane, lane.returning + returning)
+    def _acquire(self, span: Span, *, returning: bool = False) -> Process:
+        self._asking.append(
+            (self._places.get(span.operator, 0), span.position, span.operator, returning, self._current)
+        )
         yield
+
+    def _ask(self) -> None:
+        """Work that becomes ready together asks in the order of the plan, and work that has run before goes first."""
+        asking, self._asking = sorted(self._asking), []
+        for _, position, operator, returning, process in asking:
+            lane, again = self._lane(operator), returning or self._history.spans[position].attempt != 1
+            (lane.tag.appendleft if again else lane.tag.append)(process)
+            reserve = self._history.specs.get(operator, {}).get("reserve") or {}
+            self._scheduler.demand(lane, len(lane.tag), self.now, reserve.get("tokens", 0))
+            self._scheduler.returning(lane, lane.returning + returning)
 
     def _after(self, positions: Iterable[int]) -> Process:
         for position in positions:

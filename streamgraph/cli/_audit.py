@@ -26,11 +26,25 @@ def audit(run: str, db: str, as_json: bool) -> None:
         decisions = store.get(run).audit()
         if as_json:
             report_json([decision.as_json() for decision in decisions])
-        elif not decisions:
+        elif not (decisions := _eventful(decisions)):
             tell("No user, supervisor or policy has decided anything in this run.")
         else:
             for decision in decisions:
                 report("\n".join(one_line(line, 1000) for line in _story(decision)))
+
+
+def _eventful(decisions: "list[Decision]") -> "list[Decision]":
+    """Without the supervisor's turns that ended well, and its wakes that led to no control."""
+    kept, wake = [], None
+    for decision in decisions:
+        if decision.record.type == "SupervisorWoken":
+            wake = decision
+        elif decision.record.type != "TurnEnded" or decision.record.error:
+            if wake and (decision.actor.kind == "supervisor" or decision.record.type == "TurnEnded"):
+                kept.append(wake)
+                wake = None
+            kept.append(decision)
+    return sorted(kept, key=lambda decision: decision.record.position)
 
 
 def _story(decision: "Decision") -> Iterator[str]:

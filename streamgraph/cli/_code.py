@@ -74,8 +74,12 @@ class Code:
         }
 
     def kinds(self) -> list[type[Kind]]:
-        classes = (value for value in self._names.values() if inspect.isclass(value) and issubclass(value, Kind))
-        return [kind for kind in classes if hasattr(kind, "name") and not kind.__module__.startswith("streamgraph.")]
+        return self.subclasses(Kind)
+
+    def subclasses(self, base: type) -> list[Any]:
+        """The user's own that have a `name`."""
+        classes = (value for value in self._names.values() if inspect.isclass(value) and issubclass(value, base))
+        return [each for each in classes if hasattr(each, "name") and not each.__module__.startswith("streamgraph.")]
 
     def limits(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._mapping("limits"), **overrides}

@@ -60,6 +60,8 @@ def conclude(snapshot: Snapshot, db: str, as_json: bool, interruption: int | Non
             tell(f"See what failed with: {command(db, 'show', snapshot.id, '--failures')}")
         if snapshot.status != "completed":
             tell(f"See why, and how to go on, with: {command(db, 'why', snapshot.id)}")
+    elif snapshot.status not in ("running", "closing"):
+        tell(f"This is a copy of a run, so it cannot be resumed. Go on with: {command(db, 'fork', snapshot.id)}")
     elif snapshot.suspended:
         tell(f"Suspended. Resume with: {command(db, 'resume', snapshot.id)}")
     else:

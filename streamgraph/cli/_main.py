@@ -16,6 +16,7 @@ from streamgraph.cli._draw import draw
 from streamgraph.cli._exits import Exit
 from streamgraph.cli._export import export
 from streamgraph.cli._fork import fork
+from streamgraph.cli._import import import_
 from streamgraph.cli._plan import plan
 from streamgraph.cli._records import records
 from streamgraph.cli._replay import replay
@@ -56,7 +57,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(run, resume, runs, show, control),
-        *(why, timeline, cost, records, step, plan, audit, diff, whatif, replay, rerun, fork, export),
+        *(why, timeline, cost, records, step, plan, audit, diff, whatif, replay, rerun, fork, export, import_),
         *(check, draw, schema, verify, archive, delete),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

@@ -9,7 +9,7 @@ from streamgraph.cli import _options as options
 from streamgraph.cli._text import command, count, place, report_json
 
 if TYPE_CHECKING:
-    from streamgraph.projections import Hold, Intervention, Opening, OperatorWhy, RunWhy
+    from streamgraph.projections import Hold, Intervention, Mention, Opening, OperatorWhy, RunWhy, Some
 
 Section = tuple[str, list[str]]
 
@@ -47,7 +47,7 @@ def print_why(answer: "RunWhy | OperatorWhy", db: str, *, present: bool) -> None
 def _of_operator(answer: "OperatorWhy") -> Iterator[Section]:
     from streamgraph.cli._lines import lines, more, record_line, span_line
 
-    yield "Ended by", lines(answer.ended_by, record_line)
+    yield "Ended by", _trail(answer.ended_by)
     yield "Held by", lines(answer.held_by, lambda hold: _hold(hold, answer.time))
     yield "Attempts", lines(answer.attempts, span_line)
     yield "Inputs", lines(answer.inputs, record_line)
@@ -61,7 +61,7 @@ def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
     from streamgraph.cli._lines import lines, record_line, spent
 
     yield "Forked from", [answer.forked_from] if answer.forked_from else []
-    yield "Ended by", lines(answer.ended_by, lambda it: record_line(it, detail=it is answer.ended_by.shown[-1]))
+    yield "Ended by", _trail(answer.ended_by)
     yield "Failures", lines(answer.failures, record_line)
     yield "Held by", lines(answer.held_by, lambda hold: _hold(hold, answer.time))
     yield (
@@ -76,6 +76,13 @@ def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
     yield "Effects", lines(answer.effects, record_line)
     yield "Interventions", lines(answer.interventions, _intervention)
     yield "You can" if present else "Open then", lines(answer.openings, lambda it: _opening(it, answer.run, db))
+
+
+def _trail(records: "Some[Mention]") -> list[str]:
+    """An error is passed along a trail, so it is said once, where it began."""
+    from streamgraph.cli._lines import lines, record_line
+
+    return lines(records, lambda it: record_line(it, detail=it is records.shown[-1] or it.type.endswith("Cancelled")))
 
 
 def _results(number: int, keys: list[str], position: int) -> str:

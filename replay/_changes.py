@@ -1,0 +1,98 @@
+"""How a fork is to differ from its parent, as the controls that bring that about."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
+from math import inf
+from typing import Any, Literal
+
+import msgspec
+
+from streamgraph.admission import Topology
+from streamgraph.kernel import Kernel
+from streamgraph.vocabulary import controls as c
+from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.plans import Plan
+
+Place = str | tuple[str, str]  # An operator, or one of its items.
+
+
+class Changes(msgspec.Struct, kw_only=True):
+    """What is to be different in a fork."""
+
+    redo: Literal["failed"] | Sequence[Place] = ()  # What failed, or these whatever became of them.
+    plan: Plan | None = None
+    controls: Sequence[c.Control] = ()
+    repeat_effects: bool = False  # Consent to doing again, unasked, what has already been done to the world.
+    source: str | None = None
+
+
+def controls_for(kernel: Kernel, authored: Mapping[str, dict[str, Any]], changes: Changes) -> list[c.Control]:
+    """`authored` has the operators as the plan's author last gave them, and under the empty name the output."""
+    controls = [*_redoing(kernel, changes.redo), *_revision(kernel.topology, authored, changes.plan)]
+    return _in_order(kernel.topology, [*controls, *changes.controls])
+
+
+def _redoing(kernel: Kernel, redo: Literal["failed"] | Sequence[Place]) -> Iterator[c.Control]:
+    reason = "redone in a fork"
+    if redo == "failed":
+        for node in kernel.nodes.values():
+            if "failed" in node.counts or (node.end and node.end.status == "failed"):
+                yield c.RetryOperator(operator=node.name, reason=reason)
+        return
+    for place in [redo] if isinstance(redo, str) else redo:
+        name, key = (place, None) if isinstance(place, str) else place
+        yield c.InvalidateResult(operator=name, key=key, reason=reason)
+
+
+def _in_order(topology: Topology, controls: list[c.Control]) -> list[c.Control]:
+    """Budgets, then results from the output backwards, then the rest.
+
+    A change upstream puts the results below it out of a control's reach, and may then reuse them as they were.
+    """
+    sources = {name: [edge.source for edge in each.spec.inputs] for name, each in topology.operators.items()}
+    depths = {name: depth for depth, name in enumerate(TopologicalSorter(sources).static_order(), 1)}
+    revised = {spec.name for each in controls if isinstance(each, c.Revise) for spec in each.replace}
+
+    def rank(control: c.Control) -> float:
+        if isinstance(control, c.InvalidateResult | c.RetryOperator):
+            return -depths.get(control.operator, 0)
+        if isinstance(control, c.ReplaceResult) and control.operator not in revised:
+            return -depths.get(control.operator, 0)
+        return -inf if isinstance(control, c.SetBudget) and not (control.operator or control.group) else 0
+
+    return sorted(controls, key=rank)
+
+
+def runs_anyway(kernel: Kernel, control: c.Control) -> bool:
+    """Whether it discards a result that is not there, perhaps through an earlier change."""
+    if not isinstance(control, c.InvalidateResult) or not (node := kernel.nodes.get(control.operator)) or node.end:
+        return False
+    return all(work.open and not work.earlier for key, work in node.works.items() if control.key in (None, key))
+
+
+def note_authored(authored: dict[str, dict[str, Any]], control: dict[str, Any]) -> None:
+    if control["type"] == "revise":
+        authored.update({spec["name"]: spec for part in ("add", "replace") for spec in control.get(part, ())})
+        authored[""] = {"output": control.get("output", authored[""]["output"])}
+        for name in control.get("remove", ()):
+            authored.pop(name, None)
+
+
+def _revision(topology: Topology, authored: Mapping[str, dict[str, Any]], plan: Plan | None) -> Iterator[c.Control]:
+    """What the author has changed since. New code with the old plan must not undo a supervisor's revisions."""
+    if plan is None:
+        return
+    edited = [spec for spec in plan.operators if spec.as_data() != authored.get(spec.name)]
+    dropped = authored.keys() - {spec.name for spec in plan.operators}
+    fixed = plan.model_dump(exclude={"name", "operators", "output"})
+    if differing := [name for name, value in fixed.items() if value != topology.plan.model_dump(include={name})[name]]:
+        raise StreamgraphError(f"a fork can change operators and the output, but not a plan's {', '.join(differing)}")
+    revision = c.Revise(
+        add=tuple(spec for spec in edited if spec.name not in topology.operators),
+        replace=tuple(spec for spec in edited if spec.name in topology.operators),
+        remove=tuple(name for name in topology.operators if name in dropped),
+        output=None if plan.output == authored[""]["output"] else plan.output,
+        reason="the plan of a fork",
+    )
+    if revision.add or revision.replace or revision.remove or revision.output:
+        yield revision
