@@ -12,6 +12,7 @@ ONE_END = "one terminal record, and nothing after it"
 ONE_RESULT = "no result is committed twice"
 GATED = "nothing runs behind an unapproved gate"
 LIMITS = "no limit is passed"
+CLOSING = "finalizers, and only they, start as the run closes"
 PROGRESS = "it ends once the faults have stopped"
 
 _ITEMS, _TERMINALS = set(ITEM_RECORDS.values()), set(TERMINAL_RECORDS.values())
@@ -120,6 +121,7 @@ class Audit:
             self.paused.pop(name, None)
 
     def _on_GenerationStarted(self, record: Record, data: dict[str, Any]) -> None:
+        require(not self.closing, CLOSING, f"{record.operator} begins a new generation")
         self.ends.pop(record.operator or "", None)
         self._given.pop(record.operator, None)
         self._restarted[record.operator] = record.position
@@ -128,7 +130,7 @@ class Audit:
         name = record.operator
         self._running.add(record.position)
         if bool(self.specs[name].get("finalizer")) != self.closing:
-            raise LawBroken("finalizers, and only they, start as the run closes", f"{name} has started")
+            raise LawBroken(CLOSING, f"{name} has started")
         if not self.closing:
             require(name not in self.paused, "nothing paused starts", f"{name} has started")
             limit = self._budget.get("tokens", self._tokens)

@@ -70,6 +70,7 @@ def check_operator(
     `reference(case)` gives the value that the operator should, or for a many-valued one a dict of them by key. An
     `Outcome` in a value's place stands for that status, and an agent's exception that it lets through for a failure.
     """
+    __tracebackhide__ = True  # For pytest: the story says more than this frame.
     given: dict[str, Any] = {
         "options": options,
         "inputs": inputs,
@@ -87,6 +88,8 @@ def check_operator(
         defaults = check_operator.__kwdefaults__ or {}
         changed = [f"{name}={_source(it)}" for name, it in given.items() if it != defaults[name]]
         broken.reproduce = f"check_operator({', '.join([_source(kind), *changed, f'seed={example}'])})"
+        if "<lambda>" in broken.reproduce:
+            broken.reproduce = f"add seed={example} to the call"
         raise broken
     if agents and check.raised and not check.answered and seed is None:
         message = f"every call of an agent raised, as with {check.raised!r}, so only failures were tested"

@@ -94,7 +94,7 @@ _OWN: dict[str, dict[str, Sequence[Any]]] = {
 _KINDS = ["task", "map", "task", "map", "map", "quorum", "all_settled", "accumulate", "route", "loop", "verify", "gate"]
 
 
-def random_setup(random: Random, most_operators: int = 5) -> tuple[Setup, Data]:
+def random_setup(random: Random, most_operators: int) -> tuple[Setup, Data]:
     """A plan that admission accepts, and the limits of a host for it."""
     limits = POOLS | some(random, 0.5, {"concurrency": [1, 2, 3]})
     limits |= some(random, 0.1, {"a": [{"concurrency": 2, "rpm": 3}], "b": [{"concurrency": 3, "tpm": 20}]})

@@ -22,7 +22,7 @@ from streamgraph.testing._world import Move, World
 from streamgraph.vocabulary.errors import BadLimit, PlanRejected
 from streamgraph.vocabulary.records import Record
 
-MOST_TROUBLE = 40  # Moves, before the faults stop.
+SMALL, LARGE = (5, 40), (8, 120)  # The most operators, and the most moves before the faults stop.
 PATIENCE = 1000  # Moves, after they have.
 
 
@@ -79,12 +79,13 @@ def campaign(seeds: Iterable[int]) -> Campaign:
 
 def _explore(seed: int) -> tuple[History, World, LawBroken | None]:
     random = Random(seed)
-    setup, limits = random_setup(random)
+    most_operators, most_moves = LARGE if seed % 10 == 0 else SMALL
+    setup, limits = random_setup(random, most_operators)
     history, world = History(setup.plan, limits, []), World(setup, scripted)
     chaos = Chaos(random, world)
 
     def moves() -> Iterator[Move]:
-        for _ in range(random.randint(1, MOST_TROUBLE)):
+        for _ in range(random.randint(1, most_moves)):
             if not world.audit.ended:
                 history.moves.append(move := chaos.move())
                 yield move

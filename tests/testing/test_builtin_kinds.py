@@ -89,6 +89,19 @@ def all_settled(case):
     return outcomes
 
 
+def all_settled_per_key(case):
+    """The wording of why a stream ended short is the engine's own, so with such a stream there is only the status."""
+    if any(cell is BLOCKED for index in range(width(case)) for cell in cells(case, index)):
+        return Outcome("completed")
+    return {
+        index: [
+            described(cell, number, str(index) if case.inputs[number].many else "")
+            for number, cell in enumerate(cells(case, index))
+        ]
+        for index in range(width(case))
+    }
+
+
 def first_k(options, items):
     seen = []
     for value in values(items):
@@ -152,7 +165,7 @@ CHECKS = {
     "map": {"reference": per_item(lambda case, *row: case.agents[0](*row)), "order_independent": True},
     "map expanding": {"options": {"expand": "", "max_depth": 2, "max_items": 5}, "results": [[], [1], [1, 2], 3]},
     "all_settled": {"options": {}, "reference": all_settled, "order_independent": True},
-    "all_settled per key": {"options": {"per_key": True}, "order_independent": True},
+    "all_settled per key": {"options": {"per_key": True}, "reference": all_settled_per_key, "order_independent": True},
     "quorum": {"options": QUORUMS, "reference": quorum},
     "quorum per key": {
         "options": [each | {"per_key": True} for each in QUORUMS],

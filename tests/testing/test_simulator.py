@@ -5,8 +5,11 @@ import sys
 import pytest
 
 from streamgraph.kernel import _flow, _work
+from streamgraph.operators import Gate
 from streamgraph.scheduler import Scheduler
 from streamgraph.testing import LawBroken, campaign, simulate
+
+RARE = (943, 2047, 2641, 3241)  # These reach rows that come up less than once in a thousand histories.
 
 
 def python(*arguments, **environment):
@@ -14,9 +17,9 @@ def python(*arguments, **environment):
 
 
 def test_a_slice_of_the_campaign_breaks_no_law_and_reaches_every_row():
-    result = campaign(range(500))
-    # The rarest row comes up about once in a thousand histories, and at other seeds whenever the engine changes.
-    while result.unreached and not result.failures and result.histories < 8000:
+    result = campaign([*range(500), *RARE])
+    # A change to the engine can move the rare rows to other seeds.
+    while result.unreached and not result.failures and result.histories < 12_000:
         result.absorb(campaign(range(result.histories, result.histories + 100)))
     for seeds in result.failures.values():
         simulate(seeds[0])
@@ -65,3 +68,8 @@ def test_a_silent_rerun_of_external_work_is_found(monkeypatch):
 
     monkeypatch.setattr("streamgraph.kernel._questions.doubt", rerun)
     assert "no external effect is repeated without consent" in campaign(range(200)).failures
+
+
+def test_a_gate_that_asks_nobody_is_found(monkeypatch):
+    monkeypatch.setattr(Gate, "on_row", lambda self, op, key, items: op.give(items[0]))
+    assert "nothing runs behind an unapproved gate" in campaign(range(40)).failures
