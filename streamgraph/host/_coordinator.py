@@ -146,6 +146,7 @@ class Coordinator:
         if append.ended is not None:
             self.run._ending = step.records[-1]
             self._leave()
+            self.kernel.dispose()
             return
         for command in step.commands if self.executes else ():
             if type(command) is Launch:

@@ -104,6 +104,12 @@ class Kernel(msgspec.Struct, eq=False):
         self._facts, self.verdicts.noted, self.records, self.commands = [], [], [], []
         return step
 
+    def dispose(self) -> None:
+        """Break its cycles once it is of no more use. Left to the collector, ended runs would cost live ones time."""
+        for node in self.nodes.values():
+            node.flow.node, node.inputs, node.readers = UNSET, [], {}
+        self.nodes, self.demands, self.input, self.budgets = {}, {}, UNSET, UNSET
+
     def record(
         self, type: RecordType, operator: str | None = None, causes: tuple[int, ...] = (), **fields: Any
     ) -> Record:
