@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from streamgraph.vocabulary.grants import AgentGrant
-from streamgraph.vocabulary.outcomes import Actor, Failure, Usage
+from streamgraph.vocabulary.outcomes import USER, Actor, Failure, Usage
 
 
 class _Fact(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -66,6 +66,8 @@ class Forked(_Fact, tag=7):
     pools: dict[str, float]
     effects: list[tuple[str, str | None, tuple[str, ...]]]  # The parent's later ones: operator, key or any, labels.
     repeat_effects: bool = False  # The user consents to repeating those of its settled work.
+    actor: Actor = USER
+    reason: str = ""
 
 
 # From the scheduler.
