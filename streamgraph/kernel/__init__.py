@@ -2,6 +2,7 @@
 
 from streamgraph.kernel._advice import unread as unread_advice
 from streamgraph.kernel._commands import Command, Continue, Interrupt, Launch, Wake
+from streamgraph.kernel._invariants import check_invariants
 from streamgraph.kernel._kernel import Kernel, Step
 from streamgraph.kernel._lifecycle import TRANSITIONS, Attempt
 from streamgraph.kernel._node import Node
@@ -19,5 +20,6 @@ __all__ = [
     "Step",
     "Verdicts",
     "Wake",
+    "check_invariants",
     "unread_advice",
 ]
