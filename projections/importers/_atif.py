@@ -12,7 +12,8 @@ from zlib import crc32
 import msgspec
 
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
-from streamgraph.projections.importers._recording import Recording, seconds
+from streamgraph.projections.importers._interleaving import Interleaving
+from streamgraph.projections.importers._recording import Count, Recording, seconds
 from streamgraph.vocabulary.errors import BadRecording
 from streamgraph.vocabulary.outcomes import Usage
 
@@ -44,9 +45,9 @@ class _Call(msgspec.Struct):
 
 
 class _Metrics(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    cached_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    cached_tokens: Count | None = None
     cost_usd: float | None = None
 
 
@@ -165,6 +166,8 @@ class _Reader:
         for index, call in enumerate(calls):
             ids[call.tool_call_id] = f"{id}:{index}"
             yield Called(agent, time, f"{id}:{index}", call.function_name, call.arguments)
+        results: list[Event] = []
+        transcripts = []
         for index, result in enumerate(step.results):
             named = ids.get(result.source_call_id) if result.source_call_id else None
             # Results that name no call are matched by order, if there are as many as calls.
@@ -174,19 +177,26 @@ class _Reader:
                 children.append(name := self._name(reference))
                 started = Started(name, None, parent=agent, call=answered)
                 started.inferred = [agent] if answered and not named else ()
-                yield from self._child(started, reference, within, file, depth + 1)
+                transcripts.append(self._child(started, reference, within, file, depth + 1))
             # The step's time is that of its calls. When they returned is not recorded.
             if answered:
-                yield Returned(agent, None, answered, result.content)
+                results.append(Returned(agent, None, answered, result.content))
             elif children or result.content:
-                yield Said(agent, None, f"{id}:{index}", result.content, "system", children)
+                results.append(Said(agent, None, f"{id}:{index}", result.content, "system", children))
+        merged = Interleaving()
+        for transcript in reversed(transcripts):  # Without times, the last one added goes first.
+            merged.add(transcript)
+        yield from merged
+        yield from results
 
     def _child(
         self, started: Started, reference: _Reference, within: _Trajectory, file: Path, depth: int
     ) -> Iterator[Event]:
-        embedded = (each for each in within.subagent_trajectories or () if each.trajectory_id)
-        trajectory = next((each for each in embedded if each.trajectory_id == reference.trajectory_id), None)
-        if trajectory is None:
+        embedded = within.subagent_trajectories or []
+        ids = [each.trajectory_id for each in embedded]
+        if reference.trajectory_id and reference.trajectory_id in ids:
+            trajectory: _Trajectory | None = embedded.pop(ids.index(reference.trajectory_id))
+        else:
             found = self._recording.named(reference.trajectory_path or "", file) if depth < MAX_DEPTH else None
             trajectory, file = self.load(found), found or file
         return self.agent(started, trajectory, file, depth)

@@ -14,7 +14,7 @@ import msgspec
 
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
 from streamgraph.projections.importers._interleaving import Interleaving
-from streamgraph.projections.importers._recording import Recording, seconds
+from streamgraph.projections.importers._recording import Count, Recording, seconds
 from streamgraph.vocabulary.errors import BadRecording
 from streamgraph.vocabulary.outcomes import Usage
 
@@ -37,10 +37,10 @@ _QUIET = {
 
 
 class _Usage(msgspec.Struct, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -90,7 +90,7 @@ class _Line(msgspec.Struct, rename="camel", gc=False):
     content: Any = None
     attachment: _Details | None = None
     data: _Details | None = None
-    tool_use_result: _Details | str | list[Any] | None = None
+    tool_use_result: _Details | str | list[Any] | float | bool | None = None
     parent_call: str | None = msgspec.field(default=None, name="parentToolUseID")
 
     @property
@@ -245,9 +245,9 @@ class _Session:
             return
         if child not in self._turns or call.id not in self._child_of:
             yield from self._start(child, call.time, call)
-        status = line.result and line.result.status
+        status = str(line.result.status or "") if line.result else ""
         if block.is_error or not status or status in _ENDINGS:
-            ending = "failed" if block.is_error else _ENDINGS.get(status or "", "completed")
+            ending = "failed" if block.is_error else _ENDINGS.get(status, "completed")
             yield Ended(child, time, ending, block.content, self._turns[child])
 
     def _hear(self, said: Said) -> Iterator[Event]:

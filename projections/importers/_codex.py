@@ -14,10 +14,10 @@ import msgspec
 
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
 from streamgraph.projections.importers._interleaving import Interleaving
-from streamgraph.projections.importers._recording import Recording, seconds
+from streamgraph.projections.importers._recording import Count, Recording, seconds
 from streamgraph.vocabulary.outcomes import Usage
 
-_SIGNATURE = re.compile(r'\s*\{.*"type"\s*:\s*"session_meta"')
+_SIGNATURE = re.compile(r'^[ \t]*\{.*"type"\s*:\s*"session_meta"', re.MULTILINE)
 _EXIT_CODE = re.compile(r"^(?:Exit code: |Process exited with code )(-?\d+)", re.MULTILINE)
 _OUTPUT = re.compile(r"^Output:", re.MULTILINE)
 _CALLS = ("function_call", "custom_tool_call")
@@ -28,9 +28,9 @@ _QUIET_ITEMS = ("message", "reasoning", "compaction", "ghost_snapshot")
 
 
 class _Tokens(msgspec.Struct, gc=False):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_input_tokens: int = 0
+    input_tokens: Count = 0
+    output_tokens: Count = 0
+    cached_input_tokens: Count = 0
 
 
 class _Info(msgspec.Struct, gc=False):
@@ -70,14 +70,14 @@ class _Thread(msgspec.Struct):
     header: _Payload
     parent: str | None
     history: set[object] = set()
-    """Its turns and its cumulative token counts, copied ones included."""
+    """Its turns, calls and cumulative token counts, copied ones included."""
 
 
 class Codex(Importer):
     name = "codex"
 
     def recognises(self, head: str) -> bool:
-        return bool(_SIGNATURE.match(head))
+        return bool(_SIGNATURE.search(head))
 
     def read(self, recording: Recording) -> Iterator[Event]:
         threads = _threads(recording, recording.files)
@@ -130,7 +130,7 @@ class _Rollouts:
         source = self._threads.get(thread.header.forked_from_id or "")
         copied = source.history if source and source is not thread else set()
         tools: dict[str, str] = {}  # Of the open calls.
-        model, turn, is_copy = None, -1, False
+        model, error, turn, is_copy = None, None, -1, False
         for number, line in self._recording.lines(thread.file, _Line):
             payload, time = line.payload, seconds(line.timestamp)
             kind, call = payload.type, payload.call_id or f"{agent}:{number}"
@@ -151,11 +151,12 @@ class _Rollouts:
                 is_copy = payload.turn_id is not None and payload.turn_id in copied
                 thread.history.add(payload.turn_id)
                 if not is_copy:
-                    turn += 1
+                    turn, error = turn + 1, None
                     yield Started(agent, time, turn)
-            elif is_copy:
+            elif call in copied or (is_copy and not payload.call_id):
                 continue
             elif kind in _CALLS:
+                thread.history.add(call)
                 tools[call] = payload.name or ""
                 yield Called(agent, time, call, tools[call], _decoded(payload.arguments or payload.input))
             elif kind in _OUTPUTS:
@@ -169,9 +170,15 @@ class _Rollouts:
                 yield Said(agent, time, f"{agent}:{number}", payload.message)
             elif kind == "user_message":
                 yield Said(agent, time, f"{agent}:{number}", payload.message, "system" if thread.parent else "user")
+            elif kind == "error":
+                error = payload.message
             elif kind in ("task_complete", "turn_aborted"):
-                done = kind == "task_complete"
-                yield Ended(agent, time, "completed" if done else "cancelled", payload.last_agent_message, max(turn, 0))
+                ended = Ended(agent, time, "completed", payload.last_agent_message, max(turn, 0))
+                if kind == "turn_aborted":
+                    ended.status = "cancelled"
+                elif error and not ended.value:
+                    ended.status, ended.value = "failed", error
+                yield ended
         for each in offspring:
             self._begin(each)
 

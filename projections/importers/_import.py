@@ -85,7 +85,9 @@ class _Import:
             self.recording = Recording(self._path)
             return self._read(self.recording, self._recognise(self.recording))
         except OSError as error:
-            raise BadRecording(f"cannot read {error.filename}: {error.strerror}. Check the path and access.") from None
+            raise BadRecording(
+                f"cannot read {error.filename or self._path}: {error.strerror}. Check the path and access."
+            ) from None
 
     def close(self) -> None:
         self._resources.close()
@@ -94,6 +96,7 @@ class _Import:
         events = iter(importer.read(recording))
         if (first := next(events, None)) is None:
             faults = "".join(f" {place}: {reason}." for place, reason in list(recording.broken.items())[:3])
+            faults += "".join(f" Skipped: {what}." for what in list(recording.skipped)[:3])
             raise _NothingYet(f"{self._path} has nothing to import.{faults} Check that it was written in full.")
         if self._writer is None:  # Only now, so that a mistake creates no store.
             self._writer = Writer(self._resources.enter_context(open_store(self._db, write=True)), self._id, importer)

@@ -11,6 +11,7 @@ class Interleaving:
     """A transcript adds its child's after yielding the spawning call, so no clock can put the child first.
 
     Of two events at one time, that of the later transcript goes first: a child's end, then its parent's return.
+    Events without times do not interleave.
     """
 
     def __init__(self) -> None:

@@ -8,12 +8,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
+from tempfile import TemporaryFile
 
 import msgspec
 
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Spent, Started
 from streamgraph.projections.importers._recording import Recording
-from streamgraph.projections.importers._spans import Span, spans_in
+from streamgraph.projections.importers._spans import Span, Spool, spans_in
 from streamgraph.vocabulary.outcomes import Usage
 
 ROOT = "root"
@@ -38,13 +39,16 @@ class OpenTelemetry(Importer):
         return bool(_SIGNATURE.search(head))
 
     def read(self, recording: Recording) -> Iterator[Event]:
-        spans = {span.id: span for file in recording.files for span in spans_in(recording, file)}
-        return _Trace(spans).events() if spans else iter(())
+        with TemporaryFile() as scratch:
+            spool = Spool(scratch)
+            spans = {span.id: span for file in recording.files for span in spans_in(recording, file, spool)}
+            if spans:
+                yield from _Trace(spans, spool).events()
 
 
 class _Trace:
-    def __init__(self, spans: dict[str, Span]) -> None:
-        self._spans = spans
+    def __init__(self, spans: dict[str, Span], spool: Spool) -> None:
+        self._spans, self._spool = spans, spool
         self._places = sorted(_places(spans), key=lambda place: place.opens)
         tops = [place.span.id for place in self._places if place.span.role == "agent" and place.agent is None]
         self._top = tops[0] if len(tops) == 1 else ROOT
@@ -56,27 +60,38 @@ class _Trace:
             start = min((span.start for span in self._spans.values() if span.start), default=None)
             yield Started(ROOT, start, label="trace")
         sums = self._sums()
-        timeline: list[tuple[tuple[float, int, int], Event]] = []
-        for place in self._places:
-            span, agent = place.span, place.agent or self._top
-            opening, closing = (place.opens, 0, place.depth), (max(span.end or 0, place.opens), 1, -place.depth)
-            if span.role == "agent":
-                agent = span.id
-                timeline.append((opening, self._started(place)))
+        # At one instant, spans open from the top down and then close from the bottom up.
+        timeline = [(place.opens, False, place.depth, place) for place in self._places if place.span.role]
+        timeline += [
+            (max(place.span.end or 0, place.opens), True, -place.depth, place)
+            for place in self._places
+            if place.span.role or place.span.usage is not None
+        ]
+        timeline.sort(key=itemgetter(0, 1, 2))
+        for _, closes, _, place in timeline:
+            span = place.span
+            agent = span.id if span.role == "agent" else place.agent or self._top
+            if closes:
+                if span.usage is not None:
+                    # A sum counts as nothing, which also corrects an import made before its parts were written.
+                    yield Spent(agent, span.end, span.id, Usage() if span.id in sums else span.usage, span.model)
+                if ending := self._ending(agent, span):
+                    yield ending
+            elif span.role == "agent":
+                yield self._started(place)
             elif span.role == "tool":
-                timeline.append((opening, Called(agent, span.start, span.id, span.name, span.arguments)))
-            if span.usage is not None:
-                # A sum counts as nothing, which also corrects an import made before its parts were written.
-                usage = Usage() if span.id in sums else span.usage
-                timeline.append((closing, Spent(agent, span.end, span.id, usage, span.model)))
-            failed = span.error is not None
-            if span.role == "tool" and (span.end or failed or not span.start):
-                timeline.append((closing, Returned(agent, span.end, span.id, span.result or span.error, failed)))
-            elif span.role == "agent" and failed:
-                timeline.append((closing, Ended(agent, span.end, "failed", span.error)))
-            elif span.role == "agent" and span.end:
-                timeline.append((closing, Ended(agent, span.end, "completed", span.result)))
-        yield from map(itemgetter(1), sorted(timeline, key=itemgetter(0)))
+                yield Called(agent, span.start, span.id, span.name, self._spool.get(span.arguments))
+
+    def _ending(self, agent: str, span: Span) -> Event | None:
+        failed = span.error is not None
+        if not (span.end or failed):
+            return None
+        result = self._spool.get(span.result)
+        if span.role == "tool":
+            return Returned(agent, span.end, span.id, span.error if result is None else result, failed)
+        if span.role == "agent":
+            return Ended(agent, span.end, "failed", span.error) if failed else Ended(agent, span.end, value=result)
+        return None
 
     def _started(self, place: _Place) -> Started:
         span = place.span

@@ -12,11 +12,15 @@ from collections.abc import Callable, Hashable, Iterator
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 
 T = TypeVar("T")
+
+MAX_COUNT = 10**12
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+"""A number of tokens that can be summed and stored."""
 
 HEAD_CHARACTERS = 1 << 18
 MALFORMED = (ValueError, RecursionError, msgspec.DecodeError)

@@ -3,26 +3,35 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
-from streamgraph.projections.importers._recording import MALFORMED, Recording, parse, plausible, seconds
+from streamgraph.projections.importers._recording import MALFORMED, MAX_COUNT, Recording, parse, plausible, seconds
 from streamgraph.vocabulary.outcomes import Usage
 
 # For each meaning, its attributes in order of preference.
-_INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
-_OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
-_CACHED = (
-    "gen_ai.usage.cache_read.input_tokens",
-    "gen_ai.usage.cache_read_input_tokens",
-    "llm.token_count.prompt_details.cache_read",
-)
-_MODEL = ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name")
-_NAME = {"agent": ("gen_ai.agent.name", "agent.name"), "tool": ("gen_ai.tool.name", "tool.name")}
-_ARGUMENTS = ("gen_ai.tool.call.arguments", "input.value")
-_RESULT = ("gen_ai.tool.call.result", "output.value", "gen_ai.output.messages")
+_MEANINGS = {
+    "operation": ("gen_ai.operation.name",),
+    "kind": ("openinference.span.kind",),
+    "input": ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
+    "output": ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"),
+    "cached": (
+        "gen_ai.usage.cache_read.input_tokens",
+        "gen_ai.usage.cache_read_input_tokens",
+        "llm.token_count.prompt_details.cache_read",
+    ),
+    "model": ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name"),
+    "agent": ("gen_ai.agent.name", "agent.name"),
+    "tool": ("gen_ai.tool.name", "tool.name"),
+    "arguments": ("gen_ai.tool.call.arguments", "input.value"),
+    "result": ("gen_ai.tool.call.result", "output.value", "gen_ai.output.messages"),
+}
+_MEANING_OF = {name: (-rank, meaning) for meaning, names in _MEANINGS.items() for rank, name in enumerate(names)}
 _ERROR = (2, "2", "ERROR", "STATUS_CODE_ERROR")
+
+Ticket = tuple[int, int] | None
+"""Where a value is in the spool."""
 
 
 class Span(msgspec.Struct, gc=False):
@@ -36,8 +45,8 @@ class Span(msgspec.Struct, gc=False):
     error: str | None
     usage: Usage | None
     model: str | None
-    arguments: Any = None
-    result: Any = None
+    arguments: Ticket = None
+    result: Ticket = None
 
 
 class _Attribute(msgspec.Struct, gc=False):
@@ -88,7 +97,28 @@ _Document: Any = _Node | list[_Node]
 _Attributes: Any = list[_Attribute] | dict[str, Any] | None
 
 
-def spans_in(recording: Recording, file: Path) -> Iterator[Span]:
+class Spool:
+    """Keeps the spans' text on disk until it is its turn, since all spans are read before the first is used."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._size = 0
+
+    def put(self, value: Any) -> Ticket:
+        if value is None:
+            return None
+        start = self._size
+        self._size += self._file.write(msgspec.json.encode(value))
+        return start, self._size - start
+
+    def get(self, ticket: Ticket) -> Any:
+        if ticket is None:
+            return None
+        self._file.seek(ticket[0])
+        return msgspec.json.decode(self._file.read(ticket[1]))
+
+
+def spans_in(recording: Recording, file: Path, spool: Spool) -> Iterator[Span]:
     if _has_lines(recording.head(file)):
         documents = (document for _, document in recording.lines(file, _Document))
     else:
@@ -99,13 +129,17 @@ def spans_in(recording: Recording, file: Path) -> Iterator[Span]:
             recording.skip("JSON value without spans")
         for id, node in found:
             try:
-                attributes = parse(bytes(node.attributes), _Attributes)
+                meanings = _meanings(parse(bytes(node.attributes), _Attributes))
             except MALFORMED:
-                attributes = None
+                meanings = {}
                 recording.skip("attributes of an unknown shape")
-            if isinstance(attributes, list):
-                attributes = {each.key: each.value for each in attributes}
-            yield _span(id, node, attributes or {})
+            yield _span(id, node, meanings, spool)
+
+
+def _meanings(attributes: list[_Attribute] | dict[str, Any] | None) -> dict[str, Any]:
+    values = {each.key: each.value for each in attributes} if isinstance(attributes, list) else attributes or {}
+    names = sorted(values.keys() & _MEANING_OF.keys(), key=_MEANING_OF.__getitem__)  # The preferred one comes last.
+    return {_MEANING_OF[name][1]: _unwrapped(values[name]) for name in names if values[name] is not None}
 
 
 def _has_lines(head: str) -> bool:
@@ -126,14 +160,9 @@ def _unpack(nodes: Iterable[_Node]) -> Iterator[tuple[str, _Node]]:
             yield from _unpack(resources or scopes or node.spans)
 
 
-def _span(id: str, node: _Node, attributes: dict[str, Any]) -> Span:
-    def first(*names: str) -> Any:
-        for name in names:
-            if (value := attributes.get(name)) is not None:
-                return _unwrapped(value)
-        return None
-
-    operation, kind = first("gen_ai.operation.name"), first("openinference.span.kind")
+def _span(id: str, node: _Node, meanings: dict[str, Any], spool: Spool) -> Span:
+    get = meanings.get
+    operation, kind = get("operation"), get("kind")
     role = None
     if operation == "invoke_agent" or kind == "AGENT":
         role = "agent"
@@ -143,23 +172,23 @@ def _span(id: str, node: _Node, attributes: dict[str, Any]) -> Span:
         role = "handoff"
     status = node.status if isinstance(node.status, _Status) else _Status(node.status)
     failed = (status.code or status.status_code) in _ERROR
-    given, made, usage, model = _count(first(*_INPUT)), _count(first(*_OUTPUT)), None, first(*_MODEL)
+    given, made, usage, model = _count(get("input")), _count(get("output")), None, get("model")
     if given is not None or made is not None:
-        given, made, cached = given or 0, made or 0, _count(first(*_CACHED)) or 0
+        given, made, cached = given or 0, made or 0, _count(get("cached")) or 0
         usage = Usage(given + made, input_tokens=given, output_tokens=made, cached_tokens=cached)
     span = Span(
         id=id,
         parent=node.parentSpanId or node.parent_span_id or node.parent_id,
         role=role,
-        name=str(first(*_NAME.get(role or "", ())) or node.name),
+        name=str(get(role or "") or node.name),
         start=_time(node.startTimeUnixNano or node.start_time_unix_nano or node.start_time),
         end=_time(node.endTimeUnixNano or node.end_time_unix_nano or node.end_time),
         error=(status.message or status.description or "") if failed else None,
         usage=usage,
-        model=model and str(model),
+        model=str(model) if model else None,
     )
     if role:
-        span.arguments, span.result = first(*_ARGUMENTS), first(*_RESULT)
+        span.arguments, span.result = spool.put(get("arguments")), spool.put(get("result"))
     return span
 
 
@@ -175,7 +204,7 @@ def _unwrapped(value: Any) -> Any:
 def _count(value: Any) -> int | None:
     if value is not None:
         with suppress(ValueError, TypeError, OverflowError):
-            return int(float(value))
+            return count if 0 <= (count := int(float(value))) <= MAX_COUNT else None
     return None
 
 

@@ -16,7 +16,7 @@ from streamgraph.projections._results import TERMINAL_STATUS
 from streamgraph.projections._snapshot import IMPORTED
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Said, Spent, Started
 from streamgraph.values import encode, stow
-from streamgraph.vocabulary.errors import BadRecording, RunNotFound, StoreError
+from streamgraph.vocabulary.errors import BadRecording, BadValue, RunNotFound, StoreError
 from streamgraph.vocabulary.outcomes import USER, Failure, Usage
 from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, RecordType, encode_records
 
@@ -54,6 +54,7 @@ class Writer:
         self._time = 0.0
         self._agents: dict[str, _Agent] = {}
         self._calls: dict[str, _Call] = {}  # Those that have not returned.
+        self._early: dict[str, Returned] = {}  # Results that were written before their calls.
         self._seen: dict[int, int] = {}  # Each event's position, by a hash: that takes half the room of its id.
         self._spent: dict[int, Usage] = {}
         self._records: list[Record] = []
@@ -138,6 +139,8 @@ class Writer:
             self._calls[event.id] = _Call(self.position, event.agent, event.tool)
             self._note("UsageReported", event, agent, {}).usage = _ONE_CALL
             agent.calls += 1
+            if early := self._early.pop(event.id, None):
+                self._on_returned(early)
 
     def _on_returned(self, event: Returned) -> None:
         if call := self._calls.pop(event.id, None):
@@ -147,6 +150,8 @@ class Writer:
             record = self._note("ToolReturned", event, agent, data, causes, event.value)
             if self._importer.flags_failures:
                 record.status = "failed" if event.failed else "completed"
+        elif hash(("ToolCalled", event.id)) not in self._seen:
+            self._early[event.id] = event
 
     def _on_spent(self, event: Spent) -> None:
         agent, key = self._agent(event), hash(event.id)
@@ -212,7 +217,10 @@ class Writer:
         record = self._add(type, event, (agent.start, *(dict.fromkeys(causes) if causes else ())), data)
         record.attempt = 1
         if value is not None:
-            ref = encode(value)
+            try:
+                ref = encode(value)
+            except BadValue as error:  # One freak value must not cost the whole recording.
+                ref = encode(f"[left out: {error}]")
             self._bytes += len(ref)
             record.value = ref if len(ref) <= INLINE_BYTES else stow(ref, self._blobs)
         return record

@@ -18,15 +18,23 @@ NOTES = 20
 
 @click.command("import")
 @click.argument("path")
-@click.option("--id", "run", required=True, metavar="ID", help="The run to make, or to add to.")
+@click.option("--id", "run", metavar="ID", help="The run to make, or to add to. An exported run has its own.")
 @click.option("--follow", is_flag=True, help="Go on importing what is written, until Ctrl-C.")
 @click.option("--importers", "code", metavar="MODULE_OR_FILE", help="The code that defines your own importers.")
 @db_option
 @json_option
-def import_(path: str, run: str, follow: bool, code: str | None, db: str, as_json: bool) -> None:
-    """Import a Claude Code, Codex, OpenTelemetry or ATIF recording."""
+def import_(path: str, run: str | None, follow: bool, code: str | None, db: str, as_json: bool) -> None:
+    """Import a Claude Code, Codex, OpenTelemetry or ATIF recording, or an exported run."""
     from streamgraph.projections.importers import follow_recording, import_recording
+    from streamgraph.replay import is_export
 
+    if is_export(path):
+        if follow:
+            raise click.UsageError("an exported run does not grow, so leave out --follow")
+        _restore(path, run, db, as_json)
+        return
+    if run is None:
+        raise click.UsageError("give the run a name with --id")
     importers = _importers(code) if code else []
     if follow:
         tell(one_line(f"Following {path}. Stop with Ctrl-C.", 1000))
@@ -43,6 +51,15 @@ def import_(path: str, run: str, follow: bool, code: str | None, db: str, as_jso
         tell(f"See it with: {command(full_path(db), 'show', run)}")
     if result.broken:
         raise SystemExit(Exit.FAILED)
+
+
+def _restore(path: str, run: str | None, db: str, as_json: bool) -> None:
+    from streamgraph.log import open_store
+    from streamgraph.replay import restore
+
+    with open_store(db, write=True) as store:
+        run = restore(store, path, run)
+    report(json.dumps({"id": run, "format": "streamgraph"}) if as_json else one_line(f"Imported {run}."))
 
 
 def _importers(location: str) -> "list[Importer]":

@@ -52,6 +52,15 @@ def test_importers_are_loaded_from_a_file(tmp_path, shell):
     )
 
 
+def test_an_exported_run_is_recognised(tmp_path, shell):
+    session(tmp_path)
+    shell("import", "s.jsonl", "--id", "r")
+    shell("export", "r", "run.jsonl")
+    shell("import", "run.jsonl", "--id", "copy")
+    original, copy = (json.loads(shell("show", run, "--json")) for run in ("r", "copy"))
+    assert copy["operators"] == original["operators"]
+
+
 def test_follow_reports_until_it_is_interrupted(tmp_path, shell):
     file = session(tmp_path, PARENT[:1], None)
     words = ["import", "s.jsonl", "--id", "r", "--follow", "--json", "--db", "runs.db"]

@@ -91,6 +91,11 @@ def test_claude_code_finds_children_beside_the_session_and_only_its_own(tmp_path
     assert (list(run.operators), run.totals.tool_calls) == (["root", "kid"], 2)
 
 
+def test_claude_code_lines_may_be_repeated_or_out_of_order(tmp_path, db):
+    run = Imported(write(tmp_path / "s.jsonl", [result(2, "c", failed=True), use(1, "c")] * 2), db)
+    assert (run.totals.tool_calls, run.totals.failed_tool_calls, run.totals.output_tokens) == (1, 1, 1)
+
+
 def test_claude_code_resumed_child_takes_another_turn(tmp_path, db):
     again = [
         use(10, "again", "Agent", {"resume": "kid"}),
@@ -209,6 +214,28 @@ def test_otel_usage_counts_once_as_a_trace_grows(tmp_path, db, spans):
 def test_otel_spans_that_name_each_other(tmp_path, db):
     spans = [span("a", "b", 1, 2, "invoke_agent", tokens=1), span("b", "a", 1, 2, "invoke_agent")]
     assert Imported(write(tmp_path / "t.jsonl", spans), db).totals.operators == 2
+
+
+def test_atif_embedded_children_overlap_in_time(tmp_path, db):
+    def child(name, *times):
+        return trajectory(*({"message": "hm", "timestamp": stamp(time)} for time in times), trajectory_id=name)
+
+    results = [{"source_call_id": "c", "subagent_trajectory_ref": [{"trajectory_id": "a"}, {"trajectory_id": "b"}]}]
+    step = {"timestamp": stamp(0), "tool_calls": [{"tool_call_id": "c"}], "observation": {"results": results}}
+    document = trajectory(step, subagent_trajectories=[child("a", 1, 4), child("b", 2, 3)])
+    run = Imported(write(tmp_path / "t.json", [document]), db)
+    ends = [run.one("OperatorCompleted", name) for name in "ab"]
+    assert [end["time"] - EPOCH for end in ends] == [4, 3]
+    assert all(run.led_to(end, run.one("ToolReturned", "root")) for end in ends)
+
+
+def test_codex_turns_end_as_their_events_say(tmp_path, db):
+    lines = [header(0, "t")]
+    for ending in ([codex(1, "turn_aborted")], [codex(1, "error", message="quota"), codex(1, "task_complete")]):
+        lines += [codex(1, "task_started"), *ending]
+    run = Imported(write(tmp_path / "r.jsonl", lines), db)
+    assert (run.operators["t"].attempts, run.operators["t"].error.message) == (2, "quota")
+    assert run.led_to(run.one("OperatorCancelled", "t"), run.one("OperatorStarted", "t", turn=1))
 
 
 def test_atif_follows_children_and_continuations(tmp_path, db):
