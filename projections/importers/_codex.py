@@ -145,7 +145,7 @@ class _Rollouts:
                 if total not in thread.history:
                     thread.history.add(total)
                     # A copy counts as nothing, which also corrects an import made without its source.
-                    usage = Usage() if total in copied else _usage(payload.info.last_token_usage)
+                    usage = None if total in copied else _usage(payload.info.last_token_usage)
                     yield Spent(agent, time, f"{agent}:{total[0]}:{total[1]}", usage, model)
             elif kind == "task_started":
                 is_copy = payload.turn_id is not None and payload.turn_id in copied

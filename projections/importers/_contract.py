@@ -64,7 +64,8 @@ class Spent(Event):
     """What one model call cost. New figures under the same id replace the old."""
 
     id: str
-    usage: Usage
+    usage: Usage | None
+    """None takes back the old figures: they have turned out to repeat others."""
     model: str | None = None
 
 

@@ -15,7 +15,6 @@ import msgspec
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Spent, Started
 from streamgraph.projections.importers._recording import Recording
 from streamgraph.projections.importers._spans import Span, Spool, spans_in
-from streamgraph.vocabulary.outcomes import Usage
 
 ROOT = "root"
 NEARBY_CALLS = 100
@@ -74,7 +73,7 @@ class _Trace:
             if closes:
                 if span.usage is not None:
                     # A sum counts as nothing, which also corrects an import made before its parts were written.
-                    yield Spent(agent, span.end, span.id, Usage() if span.id in sums else span.usage, span.model)
+                    yield Spent(agent, span.end, span.id, None if span.id in sums else span.usage, span.model)
                 if ending := self._ending(agent, span):
                     yield ending
             elif span.role == "agent":

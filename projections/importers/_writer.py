@@ -155,11 +155,11 @@ class Writer:
 
     def _on_spent(self, event: Spent) -> None:
         agent, key = self._agent(event), hash(event.id)
-        before = self._spent.get(key)
-        if (before is not None or event.usage != _NO_USAGE) and self._is_new(event.id, _rounded(event.usage)):
-            more = event.usage if before is None else _less(event.usage, before)
+        before, usage = self._spent.get(key), event.usage or _NO_USAGE
+        if (before is not None or event.usage is not None) and self._is_new(event.id, _rounded(usage)):
+            more = usage if before is None else _less(usage, before)
             self._note("UsageReported", event, agent, {"source": event.id, "model": event.model}).usage = more
-            self._spent[key] = event.usage
+            self._spent[key] = usage
             agent.usage += more
 
     def _on_ended(self, event: Ended) -> None:

@@ -96,6 +96,13 @@ def test_claude_code_lines_may_be_repeated_or_out_of_order(tmp_path, db):
     assert (run.totals.tool_calls, run.totals.failed_tool_calls, run.totals.output_tokens) == (1, 1, 1)
 
 
+def test_claude_code_usage_that_starts_at_zero_survives_another_import(tmp_path, db):
+    lines = [use(1, "a", message="m"), use(2, "b", message="m", output=7)]
+    lines[0]["message"]["usage"] = {"input_tokens": 0, "output_tokens": 0}
+    file = write(tmp_path / "s.jsonl", lines)
+    assert [Imported(file, db).totals.output_tokens for _ in range(2)] == [7, 7]
+
+
 def test_claude_code_resumed_child_takes_another_turn(tmp_path, db):
     again = [
         use(10, "again", "Agent", {"resume": "kid"}),
