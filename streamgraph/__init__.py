@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from streamgraph.host import Host, Run
     from streamgraph.projections import RecordView, Snapshot
     from streamgraph.projections import open_runs as open
+    from streamgraph.projections.importers import follow_recording, import_recording
     from streamgraph.runtimes import Agent, BlockingContext, Context, Runtime, agent
     from streamgraph.supervisor import Turn
     from streamgraph.vocabulary.controls import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         TellSupervisor,
     )
     from streamgraph.vocabulary.errors import (
+        AttemptLost,
         BadLimit,
         BadRecording,
         BadValue,
@@ -65,6 +67,7 @@ _HOMES = (
     "vocabulary.errors",
     "vocabulary.outcomes",
     "projections",
+    "projections.importers",
     "vocabulary.predicates",
     "vocabulary.plans",
     "vocabulary.controls",
@@ -82,6 +85,7 @@ __all__ = [
     "Advise",
     "Agent",
     "AnswerGate",
+    "AttemptLost",
     "BadLimit",
     "BadRecording",
     "BadValue",
@@ -142,6 +146,8 @@ __all__ = [
     "WorkspaceError",
     "agent",
     "field",
+    "follow_recording",
+    "import_recording",
     "load_plan",
     "merge_patches",
     "open",

@@ -97,7 +97,7 @@ def _sources(ctx: Context, count: int) -> list[str]:
 
 
 def _fitted(values: list[tuple[str, str]], room: int) -> list[str]:
-    """Lines that take at most `room` characters, with a line break each. Short values leave their share to long ones."""
+    """Lines of at most `room` characters, line breaks included. Short values leave their share to long ones."""
     least = [len(label) + min(len(text), _SHORTEST_EXCERPT + _CUT_ROOM) + 1 for label, text in values]
     kept, needed, ending = len(values), sum(least), []
     if needed > room:

@@ -1,7 +1,7 @@
 """A plan under construction, and the code that goes with it. `Graph` adds a typed method for each built-in kind."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import count
@@ -14,19 +14,20 @@ from streamgraph.admission import violations_of
 from streamgraph.builder._options import GroupOptions, SupervisionOptions
 from streamgraph.builder._streams import Stream
 from streamgraph.contract import Kind
+from streamgraph.runtimes import AgentLike, is_model_agent
 from streamgraph.values import schema_of
 from streamgraph.vocabulary.errors import PlanRejected, Violation
 from streamgraph.vocabulary.plans import INPUT, Group, OperatorSpec, Plan, Supervision
 
 M = TypeVar("M", bound=BaseModel)
-Agent = Callable[..., Any] | str
+Agent = AgentLike | str
 
 _FIELDS = frozenset(OperatorSpec.model_fields)
 
 
 class Assembly:
     def __init__(self, name: str, input: object, settings: Mapping[str, Any]) -> None:
-        self.agents: dict[str, Callable[..., Any]] = {}
+        self.agents: dict[str, AgentLike] = {}
         """The functions that join the catalog of this graph's runs."""
         self.kinds: dict[str, type[Kind]] = {}
         """The kinds that were given to `operator`."""
@@ -158,8 +159,10 @@ class Assembly:
         """The agent's name in the catalog."""
         if isinstance(agent, str):
             return agent
-        if not callable(agent):
-            fix = "Pass a function (without calling it), or a name in the host's catalog, before the inputs."
+        if not (is_model_agent(agent) or callable(agent)):
+            fix = (
+                "Pass a function (without calling it), a pydantic-ai agent or a name in the catalog, before the inputs."
+            )
             _reject("not_an_agent", path, f"a {type(agent).__name__} is not an agent", fix)
         # Each look-up of a method makes a new object.
         identity = (id(agent.__self__), id(agent.__func__)) if inspect.ismethod(agent) else id(agent)
@@ -197,7 +200,8 @@ def _names_for(agent: object, operator: str) -> Iterator[str]:
     """Namesakes are told apart by their first operator, which stays the same as the program around it is edited."""
     while isinstance(agent, partial) and not hasattr(agent, "__name__"):
         agent = agent.func
-    name = getattr(agent, "__name__", type(agent).__name__)
+    # pydantic-ai names an unnamed agent after its variable when it is first run, so its `name` is not steady.
+    name = str(operator) if is_model_agent(agent) else getattr(agent, "__name__", type(agent).__name__)
     yield name
     qualified = f"{name}@{operator}"[:190]
     yield qualified

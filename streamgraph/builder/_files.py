@@ -13,6 +13,7 @@ from streamgraph.vocabulary.errors import PlanRejected, Violation
 from streamgraph.vocabulary.plans import Plan
 
 MAX_BYTES = 32 * 2**20
+_PLAN_SHAPE = "A plan has a `name` and a list of `operators`."
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
@@ -24,9 +25,12 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         raise _located(path, document, error) from None
 
 
-def read_plan(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A plan file's data with its fields unchecked, so that `admit` can report those along with all else."""
-    return dict(_read(path).data)
+def read_plan(path: str | os.PathLike[str], *, shape: str = _PLAN_SHAPE) -> dict[str, Any]:
+    """A plan file's data with its fields unchecked, so that `admit` can report those along with all else.
+
+    Another kind of file can be read by the same rules: `shape` says what it should hold.
+    """
+    return dict(_read(path, shape).data)
 
 
 def locate(path: str | os.PathLike[str], error: PlanRejected) -> PlanRejected:
@@ -41,14 +45,14 @@ def _located(path: str | os.PathLike[str], document: Document, error: PlanReject
     return PlanRejected([replace(each, path=f"{path}:{line}: {each.path}") for line, each in lined])
 
 
-def _read(path: str | os.PathLike[str]) -> Document:
+def _read(path: str | os.PathLike[str], shape: str = _PLAN_SHAPE) -> Document:
     try:
         events = json_events if Path(path).suffix.lower() == ".json" else yaml_events
         document = Document(events(_text(path)))
         faults = document.duplicates
         if not isinstance(document.data, dict):
             message = "the file is empty" if document.data is None else "the file does not hold a mapping"
-            faults = [Malformed("not_a_plan", 1, message, "A plan has a `name` and a list of `operators`.")]
+            faults = [Malformed("not_a_plan", 1, message, shape)]
     except Malformed as fault:
         faults = [fault]
     except OSError as error:

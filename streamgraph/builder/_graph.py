@@ -28,7 +28,7 @@ from streamgraph.vocabulary.outcomes import Outcome, Verified
 from streamgraph.vocabulary.plans import INPUT
 
 if TYPE_CHECKING:
-    from streamgraph.runtimes import BlockingContext, Context
+    from streamgraph.runtimes import BlockingContext, Context, ModelAgent
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -45,13 +45,14 @@ Plain0: TypeAlias = "Callable[[], R] | Callable[[BlockingContext], R]"
 Plain1: TypeAlias = "Callable[[A], R] | Callable[[BlockingContext, A], R]"
 Plain2: TypeAlias = "Callable[[A, B], R] | Callable[[BlockingContext, A, B], R]"
 Plain3: TypeAlias = "Callable[[A, B, C], R] | Callable[[BlockingContext, A, B, C], R]"
-Judge: TypeAlias = "Async1[A, object] | Plain1[A, object] | Async2[A, str, object] | Plain2[A, str, object] | str"
+Untyped: TypeAlias = "str | ModelAgent"  # A model takes any inputs, and the operator's `output` may set its result.
+Judge: TypeAlias = "Async1[A, object] | Plain1[A, object] | Async2[A, str, object] | Plain2[A, str, object] | Untyped"
 
 
 class Graph(Assembly, Generic[In]):
     """Builds a plan, and the catalog of the functions that it names. Each method adds an operator and gives its stream.
 
-    An agent is a function, or a name in the host's catalog. `input` is a type or a JSON Schema.
+    An agent is a function, a pydantic-ai agent or a name in the host's catalog. `input` is a type or a JSON Schema.
     """
 
     @overload
@@ -122,7 +123,7 @@ class Graph(Assembly, Generic[In]):
         **options: Unpack[Options],
     ) -> One[Any]: ...
     @overload
-    def task(self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[Options]) -> One[Any]: ...
+    def task(self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[Options]) -> One[Any]: ...
     def task(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call, once every input has ended well. A many-valued input arrives as a list."""
         return self._add("task", name, agent, inputs, options)
@@ -175,7 +176,7 @@ class Graph(Assembly, Generic[In]):
         **options: Unpack[MapOptions],
     ) -> Many[Any]: ...
     @overload
-    def map(self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[MapOptions]) -> Many[Any]: ...
+    def map(self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[MapOptions]) -> Many[Any]: ...
     def map(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call for each item, as soon as it arrives."""
         return self._add("map", name, agent, inputs, options)
@@ -220,7 +221,7 @@ class Graph(Assembly, Generic[In]):
     ) -> Many[R]: ...
     @overload
     def accumulate(
-        self, name: str, agent: str, /, *inputs: Stream[Any], **options: Unpack[AccumulateOptions]
+        self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[AccumulateOptions]
     ) -> Many[Any]: ...
     def accumulate(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call for each batch of values."""
@@ -232,7 +233,7 @@ class Graph(Assembly, Generic[In]):
     def route(
         self,
         name: str,
-        agent: Async1[A, object] | Plain1[A, object] | str | None,
+        agent: Async1[A, object] | Plain1[A, object] | Untyped | None,
         a: Stream[A, W],
         /,
         **options: Unpack[RouteOptions],
@@ -302,7 +303,7 @@ class Graph(Assembly, Generic[In]):
     ) -> Stream[Any]: ...
     @overload
     def loop(
-        self, name: str, agent: str | Sequence[Agent], /, *inputs: Stream[Any], **options: Unpack[LoopOptions]
+        self, name: str, agent: Untyped | Sequence[Agent], /, *inputs: Stream[Any], **options: Unpack[LoopOptions]
     ) -> Stream[Any]: ...
     def loop(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """Rounds in which the agents take turns, each fed the last result and the inputs after the first."""

@@ -64,7 +64,7 @@ class Document:
             self._take(event)
         top = self._open[0]
         if len(top.value) > 1:
-            raise Malformed("invalid_syntax", top.lines[1], "a second document begins here", "Keep one plan in a file.")
+            raise Malformed("invalid_syntax", top.lines[1], "a second document begins here", "Keep only one in a file.")
         self.data: Any = top.value[0] if top.value else None
 
     def line_of(self, path: str) -> int:
@@ -174,7 +174,9 @@ def yaml_events(text: str) -> Iterator[Event]:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             line = event.start_mark.line + 1 if event.start_mark else 1
             if (tag := getattr(event, "tag", None)) not in _TAGS:
-                raise Malformed("invalid_syntax", line, f"a plan is plain data, with no tag {tag!r:.80}", "Remove it.")
+                raise Malformed(
+                    "invalid_syntax", line, f"only plain data is read, with no tag {tag!r:.80}", "Remove it."
+                )
             if isinstance(event, yaml.ScalarEvent):
                 yield Event("text" if tag or event.style else "bare", line, event.value, event.anchor)
             elif isinstance(event, yaml.CollectionStartEvent):

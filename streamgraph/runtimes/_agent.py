@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial, update_wrapper
 from types import UnionType
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeGuard, TypeVar, overload
 
 from streamgraph.runtimes._context import BlockingContext, Context
 from streamgraph.values import NOTHING, Fetch, Ref, decoder, schema_of
@@ -129,6 +129,8 @@ class Agent(Generic[P, R]):
         description: str | None = None,
         unpriced: bool = False,
     ) -> None:
+        if is_model_agent(function):
+            raise BadValue("a pydantic-ai agent takes its options from streamgraph.adapters.pydantic_ai.PydanticAgent")
         if not callable(function):
             raise BadValue(f"an agent must be a function, but got {function!r:.80}")
         if effect not in EFFECTS:
@@ -138,6 +140,7 @@ class Agent(Generic[P, R]):
         self.function = function
         self.effect: Effect = effect
         self.tools: tuple[str, ...] = (tools,) if isinstance(tools, str) else tuple(tools)
+        self.tool_effects: dict[str, Effect] = {}
         self.requires_gate: bool = requires_gate
         self.description = (getattr(function, "__doc__", None) or "").strip().partition("\n")[0]
         self.description = self.description if description is None else description
@@ -149,6 +152,7 @@ class Agent(Generic[P, R]):
             self.requires_gate |= inner.requires_gate
             self.unpriced |= inner.unpriced
             self.tools = self.tools or inner.tools
+            self.tool_effects |= inner.tool_effects
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         return self.function(*arguments, **keywords)
@@ -172,6 +176,7 @@ class Agent(Generic[P, R]):
         return AgentGrant(
             effect=self.effect,
             tools=self.tools,
+            tool_effects=self.tool_effects,
             requires_gate=self.requires_gate,
             reconciles=self._reconcile is not None,
             unpriced=self.unpriced,
@@ -209,5 +214,28 @@ def agent(function: Callable[..., Any] | None = None, /, **options: typing.Unpac
     return partial(Agent, **options) if function is None else Agent(function, **options)
 
 
-def as_agent(entry: Callable[..., Any]) -> Agent[..., Any]:
-    return entry if isinstance(entry, Agent) else Agent(entry)
+class ModelAgent(Protocol):
+    """A pydantic-ai agent, as far as a type checker needs to know it where that package is not installed."""
+
+    @property
+    def toolsets(self) -> Sequence[Any]: ...
+    @property
+    def output_type(self) -> Any: ...
+
+
+AgentLike: TypeAlias = Callable[..., Any] | ModelAgent
+
+
+def is_model_agent(entry: object) -> TypeGuard[ModelAgent]:
+    """Whoever holds one has imported pydantic-ai, so there is never a need to import it here."""
+    return isinstance(entry, getattr(sys.modules.get("pydantic_ai.agent"), "AbstractAgent", ()))
+
+
+def as_agent(entry: AgentLike) -> Agent[..., Any]:
+    if isinstance(entry, Agent):
+        return entry
+    if is_model_agent(entry):
+        from streamgraph.adapters.pydantic_ai import PydanticAgent
+
+        return PydanticAgent(typing.cast(Any, entry))
+    return Agent(typing.cast(Callable[..., Any], entry))

@@ -37,6 +37,8 @@ class Session(Protocol):
     @property
     def tool_records(self) -> str: ...
     @property
+    def watched(self) -> bool: ...
+    @property
     def loop(self) -> asyncio.AbstractEventLoop: ...
     def fetch(self, digest: bytes) -> bytes: ...
     def stow(self, value: object) -> Ref: ...
@@ -188,6 +190,11 @@ class _Briefing:
         return self._session.interrupted
 
     @property
+    def watched(self) -> bool:
+        """Whether deltas are of use now: someone is watching the run, or an `idle_timeout` looks for signs of life."""
+        return self._session.watched
+
+    @property
     def closing(self) -> str | None:
         """For a finalizer: the status with which the run is closing."""
         conclusion = self._node.kernel.conclusion
@@ -197,6 +204,10 @@ class _Briefing:
         """The last checkpoint of this piece of work, decoded to `type`; None if there is none."""
         checkpoint = self._work.checkpoint
         return checkpoint and decoder(type)(checkpoint.value, self._session.fetch)
+
+    def journal(self, type: Any = Any) -> list[Any]:
+        """What every attempt at this piece of work has given to `append`, in order, each decoded to `type`."""
+        return [decoder(type)(entry, self._session.fetch) for entry in self._work.journal or ()]
 
 
 class Context(_Briefing):
@@ -301,6 +312,20 @@ class Context(_Briefing):
         await self._session.report(facts.Checkpointed(self._attempt.id, self._session.stow(state), self._sent))
         await self._session.flush()
 
+    async def append(self, entry: object) -> None:
+        """Checkpoint by adding to the `journal`, so that a growing state is not stored again each time.
+
+        It returns once the entry is queued; `proceed` or `flush` waits for the disk.
+        """
+        await self._session.report(facts.Checkpointed(self._attempt.id, self._session.stow(entry), self._sent, True))
+
+    async def proceed(self) -> None:
+        """Call this before a costly step. It flushes, and raises `Fenced` if the step's result would feed nothing."""
+        if not self._attempt.fenced:
+            await self._session.flush()
+        if self._attempt.fenced or self._session.interrupted:
+            raise Fenced(f"attempt {self.attempt} of {self.operator!r} was told to stop")
+
     async def ask_permission(self, request: object) -> bool:
         """Wait, holding no permits, until a user approves or rejects the request."""
         if not self._attempt.fenced:
@@ -358,6 +383,8 @@ class BlockingContext(_Briefing):
     heartbeat = _blocking(Context.heartbeat)
     commit_effect = _blocking(Context.commit_effect)
     checkpoint = _blocking(Context.checkpoint)
+    append = _blocking(Context.append)
+    proceed = _blocking(Context.proceed)
     ask_permission = _blocking(Context.ask_permission)
     advice = _blocking(Context.advice)
     milestone = _blocking(Context.milestone)

@@ -6,12 +6,12 @@
 | facts | reports through the `Context`: messages, tool calls, usage, deltas, effects, checkpoints |
 | advise | reads `ctx.advice()` wherever it can take guidance |
 | cancel | gets `CancelledError`, and lets it pass only once its work has really stopped |
-| resume | finds `ctx.restore()` and `ctx.runtime_id` as an earlier attempt left them |
+| resume | finds `ctx.restore()`, `ctx.journal()` and `ctx.runtime_id` as an earlier attempt left them |
 | reattach | overrides `reattach`, if work that may have had an effect can outlive its attempt |
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streamgraph.runtimes._agent import Agent
@@ -29,9 +29,11 @@ class Runtime(Agent[..., Any], ABC):
         description: str = "",
         effect: Effect = "none",
         tools: Iterable[str] = (),
+        tool_effects: Mapping[str, Effect] | None = None,
         requires_gate: bool = False,
         unpriced: bool = False,
     ) -> None:
+        """`effect` is for the work as a whole. `tool_effects` is for an adapter that commits each tool's own."""
         super().__init__(
             self.run,
             description=description,
@@ -42,6 +44,7 @@ class Runtime(Agent[..., Any], ABC):
             reconcile=None if type(self).reattach is Runtime.reattach else self.reattach,
         )
         self.__name__ = name
+        self.tool_effects = {tool: effect for tool, effect in (tool_effects or {}).items() if effect != "none"}
 
     @abstractmethod
     async def run(self, ctx: Context, *inputs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The parts of the pydantic-ai adapter. Each imports the SDK."""

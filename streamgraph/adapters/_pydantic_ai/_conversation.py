@@ -1,0 +1,244 @@
+"""One attempt's conversation: the SDK's hooks, by which its loop is held to the plan and reported to the log."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import (
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    RequestUsage,
+    RunContext,
+    RunUsage,
+    ToolCallPart,
+    ToolDefinition,
+    ToolDenied,
+    ToolReturn,
+    UserPromptPart,
+    exceptions,
+)
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models import ModelRequestContext
+
+from streamgraph.adapters._prices import Price
+from streamgraph.adapters._pydantic_ai._files import Folder
+from streamgraph.adapters._pydantic_ai._journal import Decision, Journal, Response, Result, Rewind
+from streamgraph.adapters._pydantic_ai._keys import Keys
+from streamgraph.adapters._pydantic_ai._models import listed_cost, members
+from streamgraph.adapters._pydantic_ai._output import Output
+from streamgraph.adapters._pydantic_ai._tools import Tools
+from streamgraph.adapters.prompt import quote
+from streamgraph.runtimes import Context
+from streamgraph.vocabulary.errors import Fenced
+
+_RETURNS: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
+_RETRIES = (exceptions.ModelRetry, exceptions.ToolRetryError)
+_FAILURES = (exceptions.ToolFailed, exceptions.ToolFailedError)
+_DEFERRALS = (exceptions.ApprovalRequired, exceptions.CallDeferred)
+_DENIED = ToolDenied("The user did not allow this call.")
+_inside_effect: ContextVar[object] = ContextVar("inside_effect", default=None)
+
+
+class Conversation(AbstractCapability[Any]):
+    def __init__(self, ctx: Context, tools: Tools, keys: Keys, price: Price | None, output: Output | None) -> None:
+        self._ctx, self._tools, self._keys, self._price, self._output = ctx, tools, keys, price, output
+        self._granted = frozenset(ctx.tools)
+        self.journal = Journal(ctx, keys)
+        self.folder: Folder | None = None
+        self.notes: list[str] = []  # For the model, with the next request that is really sent.
+        self._response = -1
+        self._advice: list[str] = []
+        self._advice_to_skip = sum(len(entry.advice) for _, entry in self.journal.unplayed)
+        self._announced: set[tuple[int, str]] = set()
+        self._seen = RunUsage()
+        # Any checkpoint tells the engine that every effect so far is accounted for. So an external tool holds this
+        # from before its effect until its own result is in the journal, and every other tool waits to add its own.
+        self._settling = asyncio.Lock()
+        self._in_doubt = False
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    # The model.
+
+    async def add_advice(self, request: ModelRequest) -> None:
+        notes: list[str] = []
+        if self.journal.unplayed:
+            advice = self.journal.unplayed[0][1].advice
+        else:
+            unread = await self._ctx.advice()  # A new attempt is given all of it again.
+            advice, self._advice_to_skip = unread[self._advice_to_skip :], 0
+            self._advice += advice
+            notes, self.notes = self.notes, []
+        texts = [*notes, *(f"Advice from whoever supervises this work: {quote(text)}" for text in advice)]
+        request.parts = [*request.parts, *map(UserPromptPart, texts)]
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        if self.journal.unplayed:
+            self._response, entry = self.journal.unplayed.popleft()
+            (response,) = ModelMessagesTypeAdapter.validate_python([entry.message])
+            assert isinstance(response, ModelResponse)
+            self._seen.incr(response.usage)
+        else:
+            response = await self._call_model(request_context, handler)
+        if response.text:  # Its key keeps it from going out twice.
+            await self._ctx.emit(self._keys.hide(response.text), self._response)
+        return response
+
+    async def _call_model(self, request: ModelRequestContext, handler: Any) -> ModelResponse:
+        parameters = request.model_request_parameters
+        effects = {
+            tool.unique_id: self._tools.effect(self._granted, tool.unique_id) for tool in parameters.native_tools
+        }
+        granted = [tool for tool in parameters.native_tools if effects[tool.unique_id]]
+        request.model_request_parameters = replace(parameters, native_tools=granted)
+        external = ", ".join(name for name, effect in effects.items() if effect == "external")
+        self._in_doubt = bool(external)
+        await (self._ctx.commit_effect(external) if external else self._ctx.proceed())
+        try:
+            response: ModelResponse = await handler(request)
+        except exceptions.ModelRateLimitError:
+            if external:  # It was turned away, so the provider ran nothing.
+                await self.journal.add(Result(self._response, external, "deferred"))
+            raise
+        self._in_doubt = False
+        (message,) = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)
+        advice, self._advice = self._advice, []
+        self._response = await self.journal.add(Response(message, advice))
+        self._seen.incr(response.usage)
+        cost = response.usage.cost
+        if cost is None and not self._price:  # The provider may answer under another name than it was asked by.
+            usd = listed_cost(next(members(request.model)), response.usage)
+        else:
+            usd = float(cost or 0)
+        await self._report(response.usage, usd, response.model_name)
+        return response
+
+    async def report_rest(self, total: RunUsage) -> None:
+        """Report what no response of this conversation showed: a tool's own agent, a summary, a broken stream."""
+        rest = total - self._seen
+        if min(rest.input_tokens, rest.output_tokens, rest.cache_read_tokens) >= 0 and rest.total_tokens:
+            await self._report(rest, max(float(rest.cost or 0), 0), None)
+
+    async def _report(self, usage: RequestUsage | RunUsage, usd: float | None, model: str | None) -> None:
+        counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        counts["cached_tokens"] = usage.cache_read_tokens
+        await self._ctx.usage(None, model, usd=self._price.of(**counts) if self._price else usd or 0.0, **counts)
+
+    async def after_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any) -> Any:
+        return self._output.accept(output) if self._output and not ctx.partial_output else output
+
+    async def rewind(self) -> None:
+        if not self._in_doubt:
+            await self.journal.add(Rewind())
+
+    # Tools.
+
+    async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
+        """The SDK neither offers nor runs a tool that is left out here."""
+        return [tool for tool in tool_defs if self._tools.effect(self._granted, tool.name, tool.toolset_id)]
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        results = DeferredToolResults()
+        for call in requests.approvals:
+            key = (self._response, call.tool_call_id)
+            if (approved := self.journal.decisions.get(key)) is None:
+                request = {"tool": call.tool_name, "arguments": call.args_as_dict()}
+                approved = await self._ctx.ask_permission(self._keys.hide(request))
+                async with self._settling:
+                    self._require_certainty()
+                    await self.journal.add(Decision(*key, approved))
+            results.approvals[call.tool_call_id] = approved or _DENIED
+        return results
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        if (effect := self._tools.effect(self._granted, tool_def.name, tool_def.toolset_id)) is None:
+            raise exceptions.ToolFailed(f"The tool {tool_def.name!r} is not granted for this work.")
+        if _inside_effect.get() is self:  # One tool calls another, as part of its own effect.
+            return await handler(args)
+        if stored := self.journal.results.pop((self._response, call.tool_call_id), None):
+            raise _replayed(stored)
+        if effect != "external":
+            await self._announce(call)
+            await self._ctx.proceed()
+            return await self._call_tool(call, args, handler, external=False)
+        async with self._settling:
+            self._require_certainty()
+            await self._announce(call)
+            await self._ctx.commit_effect(call.tool_name)
+            self._in_doubt, inside = True, _inside_effect.set(self)
+            try:
+                return await self._call_tool(call, args, handler, external=True)
+            finally:
+                _inside_effect.reset(inside)
+
+    async def _announce(self, call: ToolCallPart) -> None:
+        if (key := (self._response, call.tool_call_id)) not in self._announced:  # It may return here once approved.
+            self._announced.add(key)
+            await self._ctx.tool_called(call.tool_name, call.tool_call_id, self._keys.hide(call.args_as_dict()))
+
+    async def _call_tool(self, call: ToolCallPart, args: Any, handler: Any, *, external: bool) -> Any:
+        try:
+            value = await handler(args)
+        except _DEFERRALS:
+            await self._settle(call, "deferred", None, external=external)
+            raise
+        except Exception as error:
+            if external and any(map(_is_silence, _chain(error))):
+                raise TimeoutError(f"tool {call.tool_name!r} gave no answer, and may have had its effect") from error
+            if isinstance(error, _RETRIES + _FAILURES):
+                outcome = "retry" if isinstance(error, _RETRIES) else "failed"
+                await self._settle(call, outcome, str(error), external=external)
+            else:
+                await self._ctx.tool_returned(
+                    call.tool_name, call.tool_call_id, self._keys.hide(repr(error)), failed=True
+                )
+            raise
+        whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
+        stored = _RETURNS.dump_python(whole, mode="json", by_alias=True, exclude_defaults=False)
+        await self._settle(call, "returned", stored, external=external)
+        return value
+
+    async def _settle(self, call: ToolCallPart, outcome: Any, value: Any, *, external: bool) -> None:
+        if outcome != "deferred":
+            shown = self._keys.hide(value["return_value"] if outcome == "returned" else value)
+            await self._ctx.tool_returned(call.tool_name, call.tool_call_id, shown, failed=outcome != "returned")
+        async with nullcontext() if external else self._settling:
+            if not external:
+                self._require_certainty()
+            files = self.folder and await asyncio.to_thread(self.folder.changes)
+            await self.journal.add(Result(self._response, call.tool_call_id, outcome, value, files))
+            self._in_doubt = False
+
+    def _require_certainty(self) -> None:
+        if self._in_doubt:
+            raise Fenced("an external tool has ended without a result")
+
+
+def _replayed(result: Result) -> Exception:
+    if result.outcome == "returned":  # Skipping, unlike returning, counts towards the cap on tool calls.
+        return exceptions.SkipToolExecution(_RETURNS.validate_python(result.value))
+    return exceptions.ModelRetry(result.value) if result.outcome == "retry" else exceptions.ToolFailed(result.value)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    while error := error.__context__:  # type: ignore[assignment]
+        yield error
+
+
+def _is_silence(error: BaseException) -> bool:
+    """The SDK turns a timeout or a broken MCP connection into "try again", which would repeat an effect unasked."""
+    return isinstance(error, TimeoutError) or type(error).__module__.startswith("mcp.")

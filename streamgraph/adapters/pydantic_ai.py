@@ -1,0 +1,282 @@
+"""A pydantic-ai agent as a runtime. The SDK runs the loop; this holds it to the plan and keeps it in the log.
+
+Each piece of work is a new conversation, which begins with the worker's prompt. Later attempts at the same work go on
+with it, and repeat no model call or tool that has finished.
+"""
+
+import asyncio
+import contextlib
+import traceback
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, get_args
+
+from streamgraph.adapters._folder import folder_for
+from streamgraph.adapters._prices import Price
+from streamgraph.adapters.prompt import DEFAULT_LIMIT, MIN_LIMIT, prompt_for, quote, schema_for
+from streamgraph.runtimes import Call, Context, Runtime
+from streamgraph.values import schema_of
+from streamgraph.vocabulary.errors import BadLimit, BadValue, NotPerformed, RetryAfter, StreamgraphError
+from streamgraph.vocabulary.plans import Effect
+
+try:
+    import pydantic_ai as sdk
+    from pydantic_ai import exceptions
+    from pydantic_ai.agent import AbstractAgent
+    from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace
+    from pydantic_ai.models import infer_model
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError(
+        "model agents need pydantic-ai: pip install 'streamgraph[models]'", name="pydantic_ai"
+    ) from missing
+
+from streamgraph.adapters._pydantic_ai._conversation import Conversation
+from streamgraph.adapters._pydantic_ai._files import Folder
+from streamgraph.adapters._pydantic_ai._keys import Keys
+from streamgraph.adapters._pydantic_ai._models import can_stream, keys_of, listed_cost, members
+from streamgraph.adapters._pydantic_ai._output import MODES, Output, OutputMode
+from streamgraph.adapters._pydantic_ai._tools import Tools
+
+__all__ = ["AgentFailed", "Price", "PydanticAgent", "current_context"]
+
+MAX_COOLDOWN_SECONDS = 60  # When the provider does not say how long to wait.
+
+_current: ContextVar[Context] = ContextVar("streamgraph_context")
+
+
+class AgentFailed(StreamgraphError):
+    """A model agent passed a cap, gave no usable answer, or met an error that showed a secret."""
+
+
+def current_context() -> Context:
+    """The context of the attempt that a tool, validator or dynamic instruction is running in."""
+    if (ctx := _current.get(None)) is None:
+        raise StreamgraphError("current_context() works only inside a pydantic-ai agent that a host is running")
+    return ctx
+
+
+class PydanticAgent(Runtime):
+    """A pydantic-ai agent with options. One that is passed bare gets the defaults."""
+
+    def __init__(
+        self,
+        agent: AbstractAgent[Any, Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        tools: Mapping[str, Effect] | None = None,
+        requires_gate: bool = False,
+        max_steps: int = 50,
+        max_tool_calls: int | None = None,
+        max_tokens: int | None = None,
+        repairs: int | None = None,
+        output_mode: OutputMode | None = None,
+        price: Price | Mapping[str, float] | None = None,
+        prompt_limit: int = DEFAULT_LIMIT,
+        secrets: Iterable[str] = (),
+    ) -> None:
+        """`tools` gives effect classes, by a tool's name or a toolset's id; the others are external.
+
+        The caps hold for one piece of work, over all of its attempts. `repairs` is how often invalid output is sent
+        back to the model. `secrets` are values to keep out of the log, besides the model's own key.
+        """
+        if not isinstance(agent, AbstractAgent):
+            raise BadValue(f"PydanticAgent wraps a pydantic_ai.Agent, but got {agent!r:.80}")
+        if not isinstance(tools, Mapping | None):
+            raise BadValue(f"tools maps names to effect classes, as in {{'search': 'none'}}, but is {tools!r:.80}")
+        if output_mode not in (None, *MODES):
+            raise BadValue(f"output_mode must be one of {', '.join(MODES)}, but is {output_mode!r}")
+        _check_counts(1, max_steps=max_steps, max_tokens=max_tokens)
+        _check_counts(0, max_tool_calls=max_tool_calls, repairs=repairs)
+        _check_counts(MIN_LIMIT, prompt_limit=prompt_limit)
+        try:
+            self._price = None if price is None else Price.model_validate(price)
+        except ValueError:
+            raise BadLimit(f"price needs `input` and `output`, in USD a million tokens, but is {price!r:.80}") from None
+        self.agent = agent
+        self._tools = Tools(agent, tools or {})
+        self._limits = sdk.UsageLimits(
+            request_limit=max_steps, tool_calls_limit=max_tool_calls, total_tokens_limit=max_tokens
+        )
+        self._retries: Any = None if repairs is None else {"output": repairs}
+        self._output_mode, self._prompt_limit = output_mode, prompt_limit
+        self._secrets = (secrets,) if isinstance(secrets, str) else tuple(secrets)
+        self._own_types = _output_types(agent.output_type)
+        super().__init__(
+            name or agent.name or "model agent",
+            description=(agent.description or "") if description is None else description,
+            tools=self._tools.effects,
+            tool_effects=self._tools.effects,
+            requires_gate=requires_gate,
+            unpriced=not (self._price or self._is_listed()),
+        )
+
+    def check_ready(self) -> None:
+        try:
+            _ = self._model
+        except (exceptions.UserError, ImportError) as error:
+            raise StreamgraphError(f"agent {self.__name__!r} is not ready: {error}") from None
+
+    @cached_property
+    def call(self) -> Call:
+        call = Call(self.run, self.__name__)
+        if self._own_types != [str] and len(self._own_types) == 1 and schema_of(self._own_types[0]):
+            call.returns = self._own_types[0]
+        return call
+
+    async def run(self, ctx: Context, *inputs: Any) -> Any:
+        keys = Keys([*self._secrets, *keys_of(self._model)])
+        current = _current.set(ctx)
+        try:
+            return keys.hide(await self._converse(ctx, inputs, keys))
+        except Exception as error:
+            failure = _translated(error, ctx.attempt)
+            if cause := keys.hide_in_error(failure):
+                summary = keys.hide("".join(traceback.format_exception_only(failure)).strip())
+                raise (NotPerformed if isinstance(failure, NotPerformed) else AgentFailed)(summary) from cause
+            raise failure from failure.__cause__
+        finally:
+            _current.reset(current)
+
+    async def _converse(self, ctx: Context, inputs: tuple[Any, ...], keys: Keys) -> Any:
+        gives_text = self._own_types == [str]
+        schema = schema_for(ctx) if gives_text else ctx.output_schema
+        output = None if schema is None else Output(schema, self._output_mode, asked=gives_text)
+        conversation = Conversation(ctx, self._tools, keys, self._price, output)
+        await ctx.identify(ctx.runtime_id or ctx.idempotency_key)
+        silent = all("max_retries" in (each.unsupported_settings or ()) for each in members(self._model))
+        async with (
+            self._workspace(ctx, conversation, keys) as workspace,
+            self.agent.iter(
+                prompt_for(ctx, inputs, self._prompt_limit),
+                output_type=output and output.type,
+                conversation_id=ctx.runtime_id,
+                model=None if self._model is self.agent.model else self._model,
+                deps=ctx.deps,
+                # A client that waits out a 429 by itself holds its permits, and tells no pool to cool down.
+                model_settings=None if silent else {"max_retries": 0},
+                usage_limits=self._limits,
+                retries=self._retries,
+                infer_name=False,
+                capabilities=[conversation, *workspace],
+            ) as run,
+        ):
+            try:
+                await self._drive(ctx, run, conversation)
+            except exceptions.UnexpectedModelBehavior:
+                await conversation.rewind()
+                raise
+            finally:
+                await conversation.report_rest(run.usage)
+        assert run.result
+        if isinstance(result := run.result.output, sdk.DeferredToolRequests):
+            names = ", ".join(call.tool_name for call in result.calls)
+            raise AgentFailed(f"the model called {names}, which nothing here runs. Give the agent the tool's function.")
+        return result
+
+    async def _drive(self, ctx: Context, run: sdk.AgentRun[Any, Any], conversation: Conversation) -> None:
+        async for node in run:
+            if not self.agent.is_model_request_node(node):
+                continue
+            await conversation.add_advice(node.request)
+            # Streaming takes the SDK several times the processor time, so it is done only if it is of use.
+            if ctx.watched and not conversation.journal.unplayed and can_stream(self._model):
+                async with node.stream(run.ctx) as events:
+                    async for event in events:
+                        await (ctx.delta(text) if (text := _text_of(event)) else ctx.heartbeat())
+
+    @contextlib.asynccontextmanager
+    async def _workspace(
+        self, ctx: Context, conversation: Conversation, keys: Keys
+    ) -> AsyncIterator[list[LocalWorkspace[Any]]]:
+        """What the tools get as `RunContext.workspace`: the plan's, the agent's own, or else a scratch folder."""
+        own, path = self._own_workspace, ctx.workspace
+        if path is None and (own or not ctx.tools):
+            yield []
+            return
+        if not isinstance(own, LocalWorkspace | None):
+            raise AgentFailed("the agent has a sandbox of its own, so its operator cannot also have a `workspace`")
+        async with folder_for(ctx) as folder:
+            if ctx.workspace_access in (None, "private"):
+                conversation.folder = Folder(folder, keys)
+                if path or conversation.journal.files:
+                    lost = await asyncio.to_thread(conversation.folder.restore, conversation.journal.files)
+                    if lost:
+                        note = f"The work was interrupted, and {len(lost)} files are lost, such as {quote(lost[:20])}"
+                        conversation.notes.append(note)
+            local = own or LocalWorkspace(folder)
+            yield [replace(local, working_dir=folder, read_only=local.read_only or ctx.workspace_access == "read")]
+
+    @cached_property
+    def _own_workspace(self) -> AbstractCapability[Any] | None:
+        found: list[AbstractCapability[Any]] = []
+        self.agent.root_capability.apply(found.append)
+        return next((it for it in found if type(it).get_workspace is not AbstractCapability.get_workspace), None)
+
+    @cached_property
+    def _model(self) -> Any:
+        """None if a capability chooses it."""
+        return self.agent.model and infer_model(self.agent.model)
+
+    def _is_listed(self) -> bool:
+        try:
+            models = list(members(self._model))
+        except (exceptions.UserError, ImportError):  # `check_ready` has the better message.
+            return True
+        return bool(models) and all(listed_cost(each, sdk.RequestUsage(input_tokens=1)) is not None for each in models)
+
+
+def _translated(error: Exception, attempt: int) -> Exception:
+    """What an error of the SDK's means to the engine."""
+    causes = error.exceptions if isinstance(error, exceptions.FallbackExceptionGroup) else [error]
+    busy = [
+        each for each in causes if isinstance(each, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
+    ]
+    if len(busy) == len(causes):
+        asked = [each.retry_after for each in busy if each.retry_after is not None]
+        return RetryAfter(min(asked, default=min(2 ** (attempt - 1), MAX_COOLDOWN_SECONDS)))
+    if isinstance(error, exceptions.UsageLimitExceeded):
+        message = error.message.partition(". Consider")[0]
+        for theirs, ours in _CAPS.items():
+            message = message.replace(theirs, ours)
+        return AgentFailed(f"{message}. Raise the cap, or give the agent less to do.")
+    if isinstance(error, exceptions.OutputRetriesExceeded):
+        failure = AgentFailed(
+            f"the model gave no valid output, and its repairs are used up: {error.__cause__ or error}"
+        )
+        failure.__cause__ = error
+        return failure
+    return error
+
+
+_CAPS = {"request_limit": "max_steps", "tool_calls_limit": "max_tool_calls", "total_tokens_limit": "max_tokens"}
+
+
+def _text_of(event: object) -> str:
+    match event:
+        case sdk.PartStartEvent(part=sdk.TextPart(content=text)):
+            return text
+        case sdk.PartDeltaEvent(delta=sdk.TextPartDelta(content_delta=text)):
+            return text
+    return ""
+
+
+def _output_types(declared: Any) -> list[Any]:
+    """Without the marker that lets a run end in requests for approval, since those are answered here."""
+    if isinstance(declared, sdk.ToolOutput):
+        return _output_types(declared.output)
+    if isinstance(declared, sdk.NativeOutput | sdk.PromptedOutput):
+        return _output_types(declared.outputs)
+    if isinstance(declared, list | tuple):
+        return [each for member in declared for each in _output_types(member)]
+    if sdk.DeferredToolRequests in get_args(declared):
+        return _output_types(get_args(declared))
+    return [] if declared is sdk.DeferredToolRequests else [declared]
+
+
+def _check_counts(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (type(count) is not int or count < least):
+            raise BadLimit(f"{name} must be a whole number from {least}, but is {count!r:.80}")

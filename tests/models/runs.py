@@ -1,0 +1,30 @@
+"""What the tests of model agents share."""
+
+from support import all_records
+
+import streamgraph as sg
+
+
+def alone(agent, **options):
+    g = sg.Graph("alone")
+    g.output = g.task("work", agent, g.input, **options)
+    return g
+
+
+async def finish(db, graph, input="question", *, budget=None, **settings):
+    """The result or the `RunFailed` of run "r", and its records."""
+    async with sg.Host(db, **settings) as host:
+        run = await host.start(graph, input, id="r", budget=budget)
+        try:
+            result = await run.result()
+        except sg.RunFailed as failure:
+            result = failure
+        return result, await all_records(run)
+
+
+def of(records, type):
+    return [record for record in records if record.type == type]
+
+
+def stored_bytes(db):
+    return b"".join(path.read_bytes() for path in db.parent.glob(f"{db.name}*") if path.is_file())
