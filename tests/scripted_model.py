@@ -15,6 +15,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import os
 import pkgutil
 import runpy
 import subprocess
@@ -220,7 +221,8 @@ def _response(status, body, headers=()):
 def in_child(script):
     """Serve `FILE.py:NAME` or `MODULE:NAME` from a child process, and give its URL."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, __file__, script], **pipes) as child:
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with subprocess.Popen([sys.executable, __file__, script], env=env, **pipes) as child:
         yield child.stdout.readline().strip()
 
 

@@ -51,5 +51,5 @@ class Runtime(Agent[..., Any], ABC):
         """Do one attempt, and return its result. Raise `RetryAfter` when rate limited."""
 
     async def reattach(self, ctx: Context, *inputs: Any) -> Any:
-        """Find the work that `ctx.runtime_id` names and return its result, or raise `NotPerformed` if it never began."""
+        """Return the result of the work that `ctx.runtime_id` names, or raise `NotPerformed` if it never began."""
         raise NotImplementedError

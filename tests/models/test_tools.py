@@ -123,9 +123,9 @@ async def test_a_crash_at_any_commit_repeats_nothing_that_had_finished(db, serve
     for count in range(1, commits(db, "r")):
         copy = crashed_copy(db, "r", count, tmp_path / f"crash-{count}.db")
         with sg.open(copy) as store:
-            before = list(store.records("r"))
-        answered = sum(bool(each.usage.tokens) for each in of(before, "UsageReported"))
-        returned = sum(each.payload.get("outcome") == "returned" for each in of(before, "CheckpointSaved"))
+            before = list(store.get("r").records())
+            answered = sum(bool(each.usage.tokens) for each in of(before, "UsageReported"))
+            returned = sum(each.payload.get("outcome") == "returned" for each in of(before, "CheckpointSaved"))
         done.clear(), server.requests.clear()
         async with sg.Host(copy) as host:
             run = await host.start(g, "question", id="r")

@@ -1,0 +1,94 @@
+"""Model agents: what a host adds to the bare SDK, and how storage grows with a conversation's length.
+
+The model is a scripted server in another process, so that its work is not counted on either side.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import streamgraph as sg
+from benchmarks import Case, Figure, Skipped, Trial, expect, jobs
+from tests import scripted_model
+
+RUNS = 200
+CALLS = 3
+CALL_SECONDS = 0.2
+
+
+def script(request: scripted_model.Request) -> scripted_model.Reply:
+    """The model's name says how many calls a conversation has, and how long each takes."""
+    calls, seconds = request.body["model"].split("x")
+    if request.turn + 1 == int(calls):
+        return scripted_model.Reply("done", delay=float(seconds))
+    return scripted_model.Reply(tools=[("fetch", {"page": request.turn})], delay=float(seconds))
+
+
+async def fetch(page: int) -> str:
+    return jobs.kilobyte(page).hex()[:1024]
+
+
+async def bare(trial: Trial, n: int) -> None:
+    with _agent(CALLS, CALL_SECONDS) as agent:
+        await agent.run("warm up")
+        with trial.timed(n):
+            results = await asyncio.gather(*(agent.run(f"question {number}") for number in range(n)))
+    expect([each.output for each in results], ["done"] * n)
+
+
+async def hosted(trial: Trial, n: int) -> None:
+    """With the defaults: a run for each, an external tool and a scratch folder."""
+    with _agent(CALLS, CALL_SECONDS) as agent:
+        g: sg.Graph[str] = sg.Graph("agents")
+        g.output = g.task("answer", agent, g.input)
+        async with sg.Host(trial.db, limits={"concurrency": n}) as host:
+
+            async def answer(question: str) -> Any:
+                return await (await host.start(g, question)).result()
+
+            await answer("warm up")
+            with trial.timed(n):
+                results = await asyncio.gather(*(answer(f"question {number}") for number in range(n)))
+    expect(results, ["done"] * n)
+
+
+async def conversation(trial: Trial, n: int) -> None:
+    """One conversation of `n` calls. A step is a call and its tool's 1 KB result."""
+    with _agent(n, 0) as agent:
+        from streamgraph.adapters.pydantic_ai import PydanticAgent
+
+        g: sg.Graph[str] = sg.Graph("conversation")
+        g.output = g.task("talk", PydanticAgent(agent, max_steps=n), g.input)
+        async with sg.Host(trial.db) as host:
+            with trial.timed(n):
+                expect(await (await host.start(g, "question")).result(), "done")
+
+
+@contextmanager
+def _agent(calls: int, seconds: float) -> Iterator[Any]:
+    if not find_spec("pydantic_ai"):
+        raise Skipped("pip install 'streamgraph[models]'")
+    import pydantic_ai
+
+    pydantic_ai.BANNER_ENABLED = False  # With it goes the check for a newer version.
+    with scripted_model.in_child(f"{__name__}:script") as url:
+        yield pydantic_ai.Agent(scripted_model.model_at(url, f"{calls}x{seconds}"), tools=[fetch])
+
+
+_BARE, _HOSTED = Case.of(bare, n=RUNS)["wall_s"], Case.of(hosted, n=RUNS)["wall_s"]
+_SHORT, _LONG = (Case.of(conversation, n=n)["step_bytes"] for n in (25, 200))
+
+BENCHMARKS = {
+    "agents": [
+        Figure(f"{RUNS} agent runs of {CALLS} calls: the bare SDK", _BARE),
+        Figure("the same on a host", _HOSTED),
+        Figure("the host against the bare SDK", _HOSTED, over=_BARE, at_most=1.15),
+    ],
+    "conversations": [
+        Figure("a turn with a 1 KB result, in a conversation of 25", _SHORT),
+        Figure("the same, in one of 200", _LONG),
+        Figure("the long against the short", _LONG, over=_SHORT, at_most=1.1),
+    ],
+}

@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from models.runs import alone, finish, of, stored_bytes
+from scripted_model import Reply, calls
+
+import streamgraph as sg
+from streamgraph.adapters.catalog import CatalogRejected, load_catalog
+
+SERVER = """
+import os
+from mcp.server import MCPServer
+
+server = MCPServer("notes")
+
+@server.tool()
+def where() -> str:
+    return f"{os.getcwd()} {os.environ.get('NOTES_PASS')} {os.environ.get('UNGRANTED')}"
+
+@server.tool()
+def erase() -> str:
+    return "erased"
+
+server.run()
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def load(content):
+        path = tmp_path / ("catalog.yaml" if isinstance(content, str) else "catalog.json")
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return load_catalog(path)
+
+    return load
+
+
+def local(server, **fields):
+    return {"local": {"model": "openai-chat:scripted", "base_url": server.url, **fields}}
+
+
+async def test_a_plan_and_a_catalog_run_with_no_python(db, serve, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_AUTH", "a-key-from-the-environment")
+    (tmp_path / "beside_the_catalog.py").write_text("def double(n: int) -> int:\n    return 2 * n\n")
+    (tmp_path / "shout.py").write_text("print(input().upper())")
+    server = serve([calls("double", n=21), "it is 42"])
+    catalog = load(f"""
+        models:
+          local:
+            model: openai-chat:scripted
+            base_url: {server.url}
+            api_key_env: LOCAL_AUTH
+            price: {{input: 1, output: 2}}
+            settings: {{temperature: 0.5}}
+        tools:
+          double: {{function: "beside_the_catalog:double", effect: none}}
+        agents:
+          think: {{model: local, description: Does sums, instructions: Be brief., tools: [double]}}
+          shout: {{command: [{sys.executable}, $CATALOG/shout.py], input: text, output: text, effect: none}}
+        limits: {{local: {{rpm: 600}}}}
+        workspaces: {{here: .}}
+        planner: local
+    """)
+    g = sg.Graph("both")
+    g.output = g.task("b", "shout", g.task("a", "think", g.input, needs={"local": 1}))
+    result, records = await finish(db, g, budget={"usd": 1}, agents=catalog.agents, limits=catalog.limits)
+    assert (result, of(records, "EffectCommitted")) == ("IT IS 42", [])
+    last = server.requests[-1]
+    assert (last.instructions, last.said("tool"), last.body["temperature"]) == ("Be brief.", ["42"], 0.5)
+    assert last.headers["authorization"] == "Bearer a-key-from-the-environment"
+    assert (catalog.workspaces, catalog.planner.model_name, catalog.classifier) == (
+        {"here": tmp_path},
+        "scripted",
+        None,
+    )
+    assert catalog.agents["think"].description == "Does sums"
+
+
+async def test_an_mcp_server_runs_in_a_private_folder_with_what_it_is_granted(db, serve, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOTES_PASS", "open-sesame")
+    monkeypatch.setenv("UNGRANTED", "other")
+    (tmp_path / "notes.py").write_text(SERVER)
+    server = serve([calls("where"), "ok"])
+    notes = {"command": [sys.executable, "$CATALOG/notes.py"], "env": ["NOTES_PASS"], "tools": {"where": "none"}}
+    agents = {"a": {"model": "local", "tools": ["notes"]}}
+    catalog = load({"models": local(server), "mcp_servers": {"notes": notes}, "agents": agents})
+    g = sg.Graph("notes")
+    g.task("all", "a", g.task("some", "a", tools=["where"]), tools=["notes"])
+    _, records = await finish(db, g, agents=catalog.agents)
+    assert [sorted(each.tools) for each in server.requests[::2]] == [["where"], ["erase", "where"]]
+    folder, granted, other = server.requests[1].said("tool")[0].split()
+    assert (Path(folder).exists(), granted, other) == (False, "open-sesame", "None")
+    assert not of(records, "EffectCommitted") and b"open-sesame" not in stored_bytes(db)
+
+
+async def test_a_providers_key_is_not_sent_to_another_address(db, serve, load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "meant-for-the-provider")
+    server = serve([Reply("ok")])
+    await finish(db, alone("a"), agents=load({"models": local(server), "agents": {"a": {"model": "local"}}}).agents)
+    assert "meant-for" not in str(server.requests[0].headers)
+
+
+@pytest.mark.parametrize(
+    ("agent", "advice"),
+    [
+        ({"model": "anthropic:claude-haiku-4-5"}, "ANTHROPIC_API_KEY"),
+        ({"model": "local"}, "LOCAL_AUTH"),
+        ({"model": "nobody:knows"}, "nobody"),
+        ({"model": "openai:gpt-4o", "tools": ["gone"]}, "no-such-server"),
+        ({"command": ["no-such-program"]}, "no-such-program"),
+    ],
+)
+async def test_what_is_missing_stops_only_the_plans_that_need_it(db, serve, load, monkeypatch, agent, advice):
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "never-used")
+    file = {
+        "models": local(serve([]), api_key_env="LOCAL_AUTH"),
+        "mcp_servers": {"gone": {"command": ["no-such-server"]}},
+    }
+    catalog = load({**file, "agents": {"needy": agent, "fine": {"function": "string:capwords"}}})
+    async with sg.Host(db, agents=catalog.agents) as host:
+        with pytest.raises(sg.StreamgraphError, match=f"'needy'.*{advice}"):
+            await host.start(alone("needy"), "x")
+        assert not await host.runs()
+        assert await (await host.start(alone("fine"), "x")).result() == "X"
+
+
+def test_a_missing_extra_is_named(load, tmp_path):
+    load({"agents": {"a": {"model": "openai:gpt-4o"}}})
+    program = (
+        "import sys; sys.modules['pydantic_ai'] = None\n"
+        "from streamgraph.adapters.catalog import load_catalog\n"
+        "load_catalog('catalog.json').agents['a'].check_ready()"
+    )
+    said = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "agent 'a' is not ready: pip install 'streamgraph[models]'" in said
+
+
+def test_the_file_cannot_make_a_function_safer_than_its_code_does(load, tmp_path):
+    code = "import streamgraph as sg\npay = sg.agent(lambda: 1, effect='external')\n"
+    (tmp_path / "declared_effects.py").write_text(code)
+    entry = {"function": "declared_effects:pay", "effect": "none", "requires_gate": True}
+    grant = load({"agents": {"pay": entry}}).agents["pay"].grant
+    assert (grant.effect, grant.requires_gate) == ("external", True)
+
+
+def test_every_fault_is_reported_with_its_line(load):
+    with pytest.raises(CatalogRejected) as caught:
+        load("""models: {smart: "openai:gpt-4o"}
+tools: {lost: "no_such_module:f"}
+agents:
+  a: {model: smrt}
+  b: {model: smart, instruction: Hi}
+  c: {model: smart, tools: [search]}
+  d: {command: ls -l}
+  e: {command: [ls], model: smart}
+limits: {openai: 0}
+workspaces: {w: nowhere}
+""")
+    found = {int(each.path.split(":")[1]): str(each) for each in caught.value.violations}
+    expected = {2: "no_such_module", 4: "'smart'?", 5: "instructions", 6: "search", 7: "list", 8: "exactly one"}
+    expected |= {9: "positive", 10: "nowhere"}
+    assert found.keys() == expected.keys()
+    assert all(word in found[line] for line, word in expected.items()), found
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "A catalog has"),
+        ("agents: {a: {model: x:y}, a: {model: x:z}}", "already on line 1"),
+        ("agents: !!python/object:os.system {}", "no tag"),
+        ("agent: {}", "agents"),
+        ("mcp_servers: {s: {effect: none}}", "either `command`"),
+        ("models: {m: {model: x:y, api_key: sk-pasted}}", "api_key_env"),
+        ("models: {m: {model: x:y, api_key_env: sk-pasted}}", "name of an environment variable"),
+    ],
+)
+def test_a_bad_file_is_explained_and_no_key_is_echoed(load, text, said):
+    with pytest.raises(CatalogRejected, match=said) as caught:
+        load(text)
+    assert "sk-pasted" not in str(caught.value)
