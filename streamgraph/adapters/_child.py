@@ -10,10 +10,11 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from streamgraph.adapters._secrets import Secrets
 from streamgraph.runtimes import Context
@@ -36,6 +37,7 @@ class Launch:
     secrets: Secrets
     folder: Path
     is_scratch: bool
+    alias: str | None
     max_output_bytes: int
     stop_grace: float
 
@@ -88,6 +90,15 @@ class Child:
         if status:
             raise ProgramFailed(f"exited with status {status}" if status > 0 else f"was ended by signal {-status}")
 
+    async def while_running(self, question: Coroutine[Any, Any, bool]) -> bool:
+        """A user's answer, or False as soon as the program has ended, since nobody is then left to take it."""
+        asking = asyncio.create_task(question)
+        try:
+            await asyncio.wait([asking, self._ending], return_when=asyncio.FIRST_COMPLETED)
+            return asking.done() and asking.result()
+        finally:
+            asking.cancel()
+
     def excerpt(self, output: bytes) -> str:
         """The start of something that it printed, for an error. Cutting comes last, or half a secret would show."""
         return repr(self.secrets.hide(output.decode(errors="replace"))[:200])
@@ -101,7 +112,7 @@ class Child:
         while chunk := await pipe.read(CHUNK_BYTES):
             if (left := left - len(chunk)) < 0:
                 self._flooded = name
-                self._line.close()
+                self._tell_to_stop()
                 return
             await self._ctx.heartbeat()
             yield chunk
@@ -145,8 +156,7 @@ class Child:
                 env={},
                 start_new_session=True,  # Ctrl-C is for the host, which lets work finish.
             )
-        scratch = str(launch.folder) if launch.is_scratch else None
-        orders = {"argv": launch.argv, "env": launch.env, "grace": launch.stop_grace, "scratch": scratch}
+        orders = {name: getattr(launch, name) for name in ("argv", "env", "stop_grace", "is_scratch", "alias")}
         self._line.write(json.dumps(orders).encode() + b"\n")
         self._ending = asyncio.create_task(self._watch(keeper, news))
         self._listening = asyncio.create_task(self._listen())
@@ -162,16 +172,20 @@ class Child:
             with suppress(OSError):
                 os.killpg(news["pid"], signal.SIGKILL)
         if "error" in news:
-            raise NotPerformed(f"{self._launch.name} could not start {self._launch.argv[0]!r}: {news['error']}")
+            raise NotPerformed(f"{self._launch.name} could not be started: {news['error']}")
         return news.get("status")
+
+    def _tell_to_stop(self) -> None:
+        if not self._ending.done():
+            self._line.write(b"\n")
 
     async def _stop(self) -> None:
         try:
-            if not (self._ending.done() or self._line.is_closing()):
-                self._line.write(b"\n")
+            self._tell_to_stop()
             await asyncio.wait([self._ending])
         except asyncio.CancelledError:  # That ends the grace, but not the wait.
-            self._line.close()
+            with suppress(OSError):
+                self._line.write_eof()
             await asyncio.wait([self._ending])
             raise
         finally:

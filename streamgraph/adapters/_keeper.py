@@ -41,14 +41,32 @@ class Keeper:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
-    def keep(self, argv: list[str], env: dict[str, str], grace: float, scratch: str | None) -> None:
-        try:  # Python ignores these two signals, and a program would inherit that.
+    def keep(
+        self, argv: list[str], env: dict[str, str], stop_grace: float, is_scratch: bool, alias: str | None
+    ) -> None:
+        """Run a program in the keeper's own folder, to which `alias` is a link for as long as it runs."""
+        folder = os.getcwd()
+        try:
+            if alias:
+                with suppress(FileNotFoundError):
+                    os.unlink(alias)
+                os.symlink(folder, alias)
+            # Python ignores these two signals, and a program would inherit that.
             self.pid = os.posix_spawn(argv[0], argv, env, setsid=True, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
         except OSError as error:
-            self.tell(error=error.strerror)
-            return
-        os.closerange(0, 2)  # The program alone holds its input and output, so each side sees the other close them.
-        self.tell(pid=self.pid)
+            self.tell(error=str(error))
+        else:
+            os.closerange(0, 2)  # The program alone holds its input and output, so each side sees the other close them.
+            self.tell(pid=self.pid)
+            self.see_out(stop_grace)
+        with suppress(OSError):
+            if alias and os.readlink(alias) == folder:  # A later attempt may have taken it over.
+                os.unlink(alias)
+        if self.host_died and is_scratch:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.tell(status=self.status)
+
+    def see_out(self, grace: float) -> None:
         while self.reap() and self.status is None and not (self.told_to_stop or self.host_died):
             self.listen(IDLE_SECONDS)
         deadline = time.monotonic() + grace
@@ -58,9 +76,6 @@ class Keeper:
             if self.host_died or time.monotonic() >= deadline:
                 self.send(signal.SIGKILL)
             self.listen(ENDING_SECONDS)
-        if self.host_died and scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        self.tell(status=self.status)
 
     def tell(self, **news: Any) -> None:
         with suppress(ConnectionError):

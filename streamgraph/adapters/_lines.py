@@ -86,7 +86,7 @@ async def converse(ctx: Context, child: Child, inputs: tuple[Any, ...]) -> Any:
             line = msgspec.convert(child.secrets.hide(msgspec.json.decode(printed)), Line)
             if isinstance(line, Result):
                 result = line.value
-            elif (answer := await _perform(ctx, line)) is not None:
+            elif (answer := await _perform(ctx, child, line)) is not None:
                 child.write(json_line(answer))
         except (msgspec.DecodeError, UnicodeError, RecursionError, BadValue, BadLimit) as error:
             raise ProgramFailed(f"printed the bad line {child.excerpt(printed)}: {error}") from None
@@ -94,7 +94,7 @@ async def converse(ctx: Context, child: Child, inputs: tuple[Any, ...]) -> Any:
     return result
 
 
-async def _perform(ctx: Context, line: Line) -> dict[str, Any] | None:
+async def _perform(ctx: Context, child: Child, line: Line) -> dict[str, Any] | None:
     match line:
         case Message():
             await ctx.emit(line.value, line.key)
@@ -105,7 +105,7 @@ async def _perform(ctx: Context, line: Line) -> dict[str, Any] | None:
         case Advice():
             return {"advice": await ctx.advice()}
         case Permission():
-            return {"approved": await ctx.ask_permission(line.request)}
+            return {"approved": await child.while_running(ctx.ask_permission(line.request))}
         case Effect():
             await ctx.commit_effect(line.label)
         case Checkpoint():

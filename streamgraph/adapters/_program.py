@@ -3,17 +3,18 @@
 import asyncio
 import os
 import shutil
+import stat
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from streamgraph.adapters._child import Child, Launch, spawn
+from streamgraph.adapters._child import Child, Launch, ProgramFailed, spawn
 from streamgraph.adapters._secrets import Secrets
 from streamgraph.runtimes import Context, Runtime
 from streamgraph.vocabulary.errors import BadLimit, BadValue, NotPerformed, StreamgraphError
 from streamgraph.vocabulary.plans import Effect
-from streamgraph.workspaces._scratch import Scratch, sweep, temporary_folder
+from streamgraph.workspaces import Scratch, sweep, temporary_folder
 
 Arguments = Sequence[str | os.PathLike[str]]
 
@@ -79,16 +80,29 @@ class Program(Runtime):
         return [os.path.abspath(found), *arguments], env
 
     @asynccontextmanager
-    async def _child(self, ctx: Context) -> AsyncIterator[Child]:
+    async def _child(self, ctx: Context, alias: str | None = None) -> AsyncIterator[Child]:
         try:
             argv, env = self._resolve()
         except StreamgraphError as error:  # A run may be resumed on a host that lacks something.
             raise NotPerformed(str(error)) from None
         secrets = Secrets({name: value for name, value in env.items() if name not in self._public})
-        async with _folder(ctx) as folder:
-            limits = self._max_output_bytes, self._stop_grace
-            async with spawn(Launch(self.__name__, argv, env, secrets, folder, not ctx.workspace, *limits), ctx) as it:
-                yield it
+        async with _folder(ctx) as folder, self._no_secret_in_patch(ctx, folder, secrets):
+            place, limits = (folder, not ctx.workspace, alias), (self._max_output_bytes, self._stop_grace)
+            async with spawn(Launch(self.__name__, argv, env, secrets, *place, *limits), ctx) as child:
+                yield child
+
+    @asynccontextmanager
+    async def _no_secret_in_patch(self, ctx: Context, folder: Path, secrets: Secrets) -> AsyncIterator[None]:
+        """What changes in a private workspace is recorded with the result."""
+        if not (secrets and ctx.workspace_access == "private"):
+            yield
+            return
+        before = await asyncio.to_thread(_stamps, folder)
+        yield
+        for file, _ in await asyncio.to_thread(_stamps, folder) - before:
+            if name := await asyncio.to_thread(secrets.found_in, file):
+                place = secrets.hide(str(file.relative_to(folder)))
+                raise ProgramFailed(f"{self.__name__} left the value of {name} in {place!r}, so it gives no patch")
 
 
 def check_amount(agent: str, option: str, amount: object) -> None:
@@ -107,6 +121,12 @@ async def _folder(ctx: Context) -> AsyncIterator[Path]:
         yield scratch.path
     finally:
         await asyncio.shield(asyncio.to_thread(scratch.remove))
+
+
+def _stamps(folder: Path) -> set[tuple[Path, int]]:
+    """Each regular file that is not empty, with the time of its last change."""
+    found = ((path, path.lstat()) for path in folder.rglob("*"))
+    return {(path, it.st_ctime_ns) for path, it in found if stat.S_ISREG(it.st_mode) and it.st_size}
 
 
 def _names(names: Iterable[str]) -> Iterable[str]:

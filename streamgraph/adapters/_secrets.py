@@ -1,8 +1,11 @@
 """Keeping granted values out of whatever a program says. Each becomes its variable's name in brackets."""
 
 import json
+import mmap
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -19,9 +22,12 @@ class Secrets:
         }
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
 
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
     def hide(self, value: Any) -> Any:
         """Plain data without them, in its keys too."""
-        if not self._names:
+        if not self:
             return value
         if isinstance(value, dict):
             return {self.hide(key): self.hide(each) for key, each in value.items()}
@@ -34,10 +40,15 @@ class Secrets:
         """For text that comes in pieces: what can be shown now, and the end that may yet turn into a secret."""
         starts = range(max(0, len(text) - max(map(len, self._names), default=0)), len(text))
         cut = next((at for at in starts if any(form.startswith(text[at:]) for form in self._names)), len(text))
-        for match in self._pattern.finditer(text) if self._names else ():
+        for match in self._pattern.finditer(text) if self else ():
             if match.start() < cut < match.end():
                 cut = match.start()
         return self.hide(text[:cut]), text[cut:]
+
+    def found_in(self, file: Path) -> str | None:
+        """The name of one that a file holds."""
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return next((name for form, name in self._names.items() if content.find(os.fsencode(form)) >= 0), None)
 
 
 def _forms(value: str) -> set[str]:

@@ -3,14 +3,17 @@
 One piece of work is one session, whose id is its runtime id. A later attempt loads that session and goes on.
 """
 
+from hashlib import sha256
 from importlib.util import find_spec
 from typing import Any, Unpack
 
 from streamgraph.adapters._child import ProgramFailed
 from streamgraph.adapters._program import Arguments, Options, Program, check_amount
+from streamgraph.adapters.prompt import prompt_for
 from streamgraph.runtimes import Context
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.plans import Effect
+from streamgraph.workspaces import temporary_folder
 
 __all__ = ["Acp", "ProgramFailed"]
 
@@ -42,8 +45,17 @@ class Acp(Program):
 
     async def run(self, ctx: Context, *inputs: Any) -> Any:
         from streamgraph.adapters._acp_session import Session
-        from streamgraph.adapters.prompt import prompt_for
 
         task = "\n\n".join(filter(None, [self._instructions, prompt_for(ctx, inputs)]))
-        async with self._child(ctx) as child:
-            return await Session(ctx, child).run(task, self._startup_timeout, self._stop_grace)
+        alias = _alias_for(ctx)
+        async with self._child(ctx, alias) as child:
+            session = Session(ctx, child, alias or str(child.folder), self._startup_timeout, self._stop_grace)
+            return await session.run(task)
+
+
+def _alias_for(ctx: Context) -> str | None:
+    """One name for the folders of all attempts at this work: agents refuse to load a session in another folder."""
+    if ctx.workspace_access in ("read", "write"):
+        return None
+    digest = sha256(f"{ctx.run_id} {ctx.idempotency_key}".encode()).hexdigest()  # A fork has its parent's keys.
+    return str(temporary_folder() / f"streamgraph-{digest[:24]}")

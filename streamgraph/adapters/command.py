@@ -11,6 +11,7 @@ import msgspec
 from streamgraph.adapters._child import Child, ProgramFailed
 from streamgraph.adapters._lines import converse, json_line
 from streamgraph.adapters._program import Arguments, Options, Program
+from streamgraph.adapters.prompt import prompt_for
 from streamgraph.runtimes import Context
 from streamgraph.vocabulary.errors import BadValue
 from streamgraph.vocabulary.plans import Effect
@@ -52,8 +53,6 @@ class Command(Program):
 
     def _written(self, ctx: Context, inputs: tuple[Any, ...]) -> bytes:
         if self._input == "prompt":
-            from streamgraph.adapters.prompt import prompt_for
-
             return prompt_for(ctx, inputs).encode()
         if self._input == "text":
             return b"".join(map(_text_line, inputs))

@@ -1,0 +1,211 @@
+"""Our side of an ACP session: it turns the agent's updates into facts, and answers its requests.
+
+A message is whole when a tool call, a request for permission, another message or the end of the turn follows it.
+
+A tool call is an effect unless it only looks, or only changes a folder that dies with the attempt. It is committed when
+the agent announces it or is given permission, and a checkpoint closes it once no such call is open.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from acp import RequestError, schema
+
+from streamgraph.adapters import _acp_files
+from streamgraph.adapters._child import Child
+from streamgraph.runtimes import Context
+from streamgraph.vocabulary.errors import Fenced
+
+_LOOKING = ("read", "search", "think", "switch_mode")
+_EDITING = ("edit", "delete", "move")
+_UPDATES = ("agent_message_chunk", "tool_call", "tool_call_update", "plan", "token_usage", "usage_update")
+
+AnyCall = schema.ToolCallStart | schema.ToolCallProgress | schema.ToolCallUpdate
+
+
+class Memory(msgspec.Struct):
+    """The checkpoint. The conversation itself is the agent's to keep."""
+
+    had_effects: bool = False
+    usd: float = 0.0  # Agents report a session's running total.
+
+
+class Client:
+    def __init__(self, ctx: Context, child: Child) -> None:
+        self.memory: Memory = ctx.restore(Memory) or Memory()
+        self._ctx, self._child, self._hide = ctx, child, child.secrets.hide
+        self.is_disposable = ctx.workspace_access in (None, "private")
+        self._session: str | None = None  # Set during a turn. What comes at other times is replayed history.
+        self._last_message: str | None = None
+        self._message_id: str | None = None
+        self._chunks: list[str] = []
+        self._unshown = ""
+        self._calls: dict[str, dict[str, Any]] = {}  # Those that have not ended, with all that was said of each.
+        self._ended: set[str] = set()
+        self._effects: set[str] = set()
+
+    def begin_turn(self, session: str) -> None:
+        self._session, self._last_message = session, None
+
+    async def end_turn(self) -> str | None:
+        """Gives the turn's last message."""
+        self._session = None
+        self._ended.clear()
+        await self._end_message()
+        await self._close_effects(*self._effects)
+        return self._last_message
+
+    async def on_update(self, params: dict[str, Any]) -> None:
+        raw = params.get("update")
+        if isinstance(raw, dict) and raw.get("sessionUpdate") not in _UPDATES:  # Such as a later version's.
+            return
+        notification = schema.SessionNotification.model_validate(params)
+        if notification.session_id != self._session:
+            return
+        match update := notification.update:
+            case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)):
+                await self._on_text(text, update.message_id)
+            case schema.ToolCallStart() | schema.ToolCallProgress():
+                await self._on_call(update)
+            case schema.AgentPlanUpdate(entries=entries):
+                doing = next((each.content for each in entries if each.status == "in_progress"), None)
+                done = sum(each.status == "completed" for each in entries)
+                await self._ctx.progress(done, len(entries), self._hide(doing))
+            case schema.SessionUpdateTokenUsage(usage=usage):
+                await self._ctx.usage(
+                    usage.total_tokens,
+                    self._hide(update.model),
+                    input_tokens=usage.input_tokens or 0,
+                    output_tokens=usage.output_tokens or 0,
+                    cached_tokens=usage.cached_read_tokens or 0,
+                )
+            case schema.UsageUpdate(cost=schema.Cost(currency="USD", amount=total)) if total != self.memory.usd:
+                # A total that falls has started again from zero, in a new process.
+                await self._ctx.usage(usd=total - self.memory.usd if total > self.memory.usd else total)
+                self.memory.usd = total
+                await self._save()
+
+    # The SDK calls these by name.
+
+    async def request_permission(
+        self, tool_call: schema.ToolCallUpdate, options: list[schema.PermissionOption], **_: Any
+    ) -> schema.RequestPermissionResponse:
+        id = self._id_of(tool_call)
+        call = self._calls.get(id, {}) | _fields(tool_call)
+        try:
+            await self._end_message()
+            await self._close_effects(id)  # It has not begun, so a crash during the wait leaves nothing in doubt.
+            approved = await self._child.while_running(self._ctx.ask_permission(self._hide(call)))
+            # A user has approved one call, so "always" is never chosen for them.
+            kinds = ["allow_once"] if approved else ["reject_once", "reject_always"]
+            chosen = next((each for kind in kinds for each in options if each.kind == kind), None)
+            if approved and chosen:
+                await self._open_effect(id, call)
+        except Fenced:
+            chosen = None
+        if chosen:
+            outcome = schema.AllowedOutcome(outcome="selected", option_id=chosen.option_id)
+            return schema.RequestPermissionResponse(outcome=outcome)
+        return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+
+    async def read_text_file(
+        self, path: str, line: int | None = None, limit: int | None = None, **_: Any
+    ) -> schema.ReadTextFileResponse:
+        with _refusing(path):
+            target = _acp_files.locate(self._child.folder, path, writing=False)
+            return schema.ReadTextFileResponse(content=await asyncio.to_thread(_acp_files.read, target, line, limit))
+
+    async def write_text_file(self, path: str, content: str, **_: Any) -> schema.WriteTextFileResponse:
+        with _refusing(path):
+            if self._ctx.workspace_access == "read":
+                raise PermissionError("the working folder is for reading only")
+            target = _acp_files.locate(self._child.folder, path, writing=True)
+            await self._open_effect(path, {"title": f"write {path}", "kind": "edit", "locations": [{"path": path}]})
+            try:
+                await asyncio.to_thread(_acp_files.write, target, content)
+            finally:
+                await self._close_effects(path)
+        return schema.WriteTextFileResponse()
+
+    def _id_of(self, asked: schema.ToolCallUpdate) -> str:
+        """Some agents ask permission under another id than they announced the call with."""
+        id, arguments = asked.tool_call_id, asked.raw_input
+        alike = [known for known, call in self._calls.items() if arguments and call.get("raw_input") == arguments]
+        return alike[0] if id not in self._calls and len(alike) == 1 else id
+
+    async def _on_text(self, text: str, message_id: str | None) -> None:
+        if message_id not in (None, self._message_id):
+            await self._end_message()
+            self._message_id = message_id
+        self._chunks.append(text)
+        shown, self._unshown = self._child.secrets.split(self._unshown + text)
+        if shown:
+            await self._ctx.delta(shown)
+
+    async def _end_message(self) -> None:
+        text, unshown = self._hide("".join(self._chunks)), self._hide(self._unshown)
+        self._chunks, self._unshown = [], ""
+        if unshown:
+            await self._ctx.delta(unshown)
+        if text.strip():
+            self._last_message = text
+            await self._ctx.emit(text)
+
+    async def _on_call(self, update: AnyCall) -> None:
+        id, hide = update.tool_call_id, self._hide
+        if id in self._ended and not isinstance(update, schema.ToolCallStart):
+            return
+        is_new = id not in self._calls
+        call = self._calls[id] = self._calls.get(id, {}) | _fields(update)
+        tool = hide(call.setdefault("name", _name(call)))  # Its title may change as it goes.
+        if is_new or update.status == "in_progress":
+            await self._open_effect(id, call)  # First, since the agent does not wait for us.
+        if is_new:
+            await self._end_message()
+            await self._ctx.tool_called(tool, hide(id), hide(call.get("raw_input")))
+        if update.status in ("completed", "failed"):
+            del self._calls[id]
+            self._ended.add(id)
+            result = call.get("raw_output", call.get("content"))
+            await self._ctx.tool_returned(tool, hide(id), hide(result), failed=update.status == "failed")
+            await self._close_effects(id)
+
+    async def _open_effect(self, id: str, call: dict[str, Any]) -> None:
+        kind, places = call.get("kind"), call.get("locations")
+        stays_inside = places and all(_acp_files.is_inside(self._child.folder, each["path"]) for each in places)
+        if id in self._effects or kind in _LOOKING or (kind in _EDITING and stays_inside and self.is_disposable):
+            return
+        self._effects.add(id)
+        await self._ctx.commit_effect(self._hide(call.get("title") or _name(call)))
+        self.memory.had_effects = True
+
+    async def _close_effects(self, *ids: str) -> None:
+        if self._effects.intersection(ids):
+            self._effects.difference_update(ids)
+            await self._save()
+
+    async def _save(self) -> None:
+        if not self._effects:  # A checkpoint would say that they are over.
+            await self._ctx.checkpoint(self.memory)
+
+
+def _fields(call: AnyCall) -> dict[str, Any]:
+    return call.model_dump(mode="json", exclude_none=True, exclude={"field_meta", "session_update", "status"})
+
+
+def _name(call: dict[str, Any]) -> str:
+    return str(call.get("name") or call.get("title") or call.get("kind") or "tool")
+
+
+@contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    """A bad request is the agent's to deal with, and fails nothing."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise RequestError.resource_not_found(path) from None
+    except (OSError, ValueError, Fenced) as error:
+        raise RequestError(RequestError.invalid_params().code, f"{path!r} is refused: {error}") from None
