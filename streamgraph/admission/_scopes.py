@@ -68,7 +68,10 @@ class Scopes:
         effects, tools = [], []
         for agent in spec.agents:
             grant = self._grants.agents.get(agent, _NO_GRANT)
-            effects.append(max(grant.effect, spec.effect, key=EFFECTS.index) if spec.effect else grant.effect)
+            # A model must state an effect class. If it is that of a tool, the tool commits it, not the whole attempt.
+            of_a_tool = self._grants.author == "model" and spec.effect in grant.tool_effects.values()
+            declared = spec.effect if spec.effect and not of_a_tool else "none"
+            effects.append(max(grant.effect, declared, key=EFFECTS.index))
             tools.append(_within(_within(grant.tools, scope.tools), spec.tools))
         return self._powers.setdefault(key, (tuple(effects), tuple(tools)))
 
