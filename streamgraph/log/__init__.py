@@ -1,6 +1,7 @@
 """The durable log. It stores, orders and fences bytes, and knows nothing of what they mean."""
 
+from streamgraph.log._address import full_address, public_address
 from streamgraph.log._contract import Append, Frame, Letter, RunInfo, Store
 from streamgraph.log._open import open_store
 
-__all__ = ["Append", "Frame", "Letter", "RunInfo", "Store", "open_store"]
+__all__ = ["Append", "Frame", "Letter", "RunInfo", "Store", "full_address", "open_store", "public_address"]

@@ -5,13 +5,23 @@ it keeps payloads by content hash, an inbox for coordinators and one document th
 
 Every method is synchronous and reports a fault as `StoreError`. A store object may move between threads, but only one
 may use it at a time.
+
+A write to a server takes effect once, however often its connection is cut. If the caller's patience ends first, the
+write raises `StoreAway` and may or may not have taken effect. That, or a lease that others have found expired, is the
+end of this writer: each later write raises `LeaseLost`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
+
+from streamgraph.vocabulary.errors import StoreAway
+
+Standing = Literal["live", "unsure", "lost"]
+Patience = Callable[[StoreAway], bool]
+"""Called whenever the server is found to be away. It waits a little, and says whether to try again."""
 
 
 class Frame(msgspec.Struct):
@@ -80,15 +90,17 @@ class Store(ABC):
     """One connection to a log. Use `open_store` to get one."""
 
     host: str
-    """This writer's id. It counts as live until `close` or the death of its process."""
+    """This writer's id. It counts as live until `close`, or until its process dies or its lease runs out."""
+    remote: bool
+    """Whether calls cross a network."""
 
     @abstractmethod
     def commit(self, appends: Sequence[Append]) -> set[str]:
         """Make the appends durable with one transaction and one sync, and return the runs that were refused.
 
         A run is refused, with all of its appends, if its epoch is stale, this host does not hold it, it has ended, it
-        is to be created and exists, or a frame does not start where the run ends. The rest are committed. If
-        `StoreError` is raised, nothing was.
+        is to be created and exists, or a frame does not start where the run ends. The rest are committed. If a
+        `StoreError` other than `StoreAway` is raised, nothing was.
         """
 
     @abstractmethod
@@ -148,7 +160,14 @@ class Store(ABC):
 
     @abstractmethod
     def changed(self) -> bool:
-        """Tell whether another connection has committed since the last call. Very cheap."""
+        """Tell whether another connection has committed since the last call. Very cheap.
+
+        On a server the answer is a hint: it may be yes without cause, and news may take up to a second.
+        """
+
+    @abstractmethod
+    def standing(self) -> Standing:
+        """Tell whether others must still count this writer as live. Very cheap, and safe from any thread."""
 
     @abstractmethod
     def ledger(self) -> bytes | None:

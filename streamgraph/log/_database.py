@@ -1,267 +1,123 @@
-"""One SQLite file, shared safely among processes: opening, transactions, checkpoints, leaving, and clear errors.
+"""What the store needs of a database. All else is written once, in SQL that both kinds understand."""
 
-Checkpoints. Before 3.51.3, SQLite can lose a commit that resets the WAL while another connection starts a checkpoint.
-So automatic checkpoints are off, and ours run while a second connection holds the write lock: nobody can commit then.
-The stronger checkpoint modes would not do, because they go on as passive ones if they fail to get that lock. The
-checkpoint of the last connection to close is safe, since it locks the whole file.
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, TypeVar
 
-Fairness. SQLite's waiters poll, and rarely hit the gap between a busy writer's commits. Here a writer that has to wait
-holds the door meanwhile, and every writer that sees the door in use queues at it before its next transaction.
-"""
+import msgspec
 
-import os
-import sqlite3
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
-from typing import Any
-
-from streamgraph.log._format import APPLICATION_ID, PAGE_BYTES, SCHEMA, VERSION
-from streamgraph.log._locks import POLL_SECONDS, Door, Hosts
+from streamgraph.log._contract import Standing
+from streamgraph.log._format import Columns
 from streamgraph.vocabulary.errors import StoreDamaged, StoreError
 
-LOCK_TIMEOUT_SECONDS = 10.0
-# For tidying, which whoever is in the way will do later.
-COURTESY_SECONDS = 2.0
-# Overwriting a WAL syncs faster than growing one, so it pays to start it again early.
-CHECKPOINT_COMMITS = 200
-WAL_LIMIT_BYTES = 4 << 20
-WAL_LOOK_SECONDS = 0.005
-
-_FAULTS = (sqlite3.Error, OSError, UnicodeError)
-# The statements are fixed, so a plain error or a broken constraint means that the tables are not as they were left.
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+T = TypeVar("T")
 
 
-class Database:
-    """A connection to a store. Use `sql` only inside `writing` or `reading`, which translate its errors."""
+class Payload(NamedTuple):
+    digest: bytes
+    base: bytes | None
+    content: bytes
 
-    def __init__(self, address: str, *, write: bool) -> None:
-        # Every name of a store must lead to the same locks.
-        self.path = Path(os.path.realpath(os.path.expanduser(address)))
-        self.hosts = Hosts(self.path)
-        self.host = ""
-        self._wal = f"{self.path}-wal"
-        self._door = Door(self.path)
-        self._commits = 0
-        self._next_wal_look = 0.0
-        self._closed = False
-        self._writable = os.access(self.path.parent, os.W_OK) and (
-            os.access(self.path, os.W_OK) or not os.path.exists(self.path)
-        )
-        with self.reading(), ExitStack() as on_failure:
-            self._check_path(write)
-            if write:
-                with self._door.held(LOCK_TIMEOUT_SECONDS):
-                    # Never open an existing store by hand: closing it would drop this process's SQLite locks.
-                    with suppress(FileExistsError):
-                        self.path.touch(0o600, exist_ok=False)
-                    self.sql = on_failure.enter_context(closing(self._connect()))
-                    self._prepare_to_write()
-                    self.host = self.hosts.join()
-            else:
-                self.sql = on_failure.enter_context(closing(self._connect()))
-                self._prepare_to_read()
-            on_failure.pop_all()
 
+class Entry(msgspec.Struct):
+    """One run's part of a commit."""
+
+    run: str
+    expected: bytes | None
+    """The run's cell as this host knows it, or `None` for a new run. It has the holder and the epoch: the fence."""
+    index: int
+    """Where the cells go. The first replaces the end mark, and the last is the new one."""
+    cells: list[bytes] = []
+    columns: Columns | None = None
+    """The run's row, if that is new or changes."""
+    labels: list[tuple[str, str]] = []
+    payloads: list[Payload] = []
+    letters: list[int] = []
+
+
+class Database(ABC):
+    """A connection. Every method reports a fault as `StoreError`."""
+
+    name: str
+    """What messages call the store. It holds no secret."""
+    host = ""
+    """Empty for a reader."""
+    remote: bool
+    for_update: str
+    """What makes a SELECT keep its rows from changing until the transaction ends."""
+
+    @abstractmethod
     def rows(self, query: str, *parameters: object) -> list[Any]:
-        try:
-            return _patiently(self.sql, query, parameters).fetchall()
-        except _FAULTS as fault:
-            raise self._explain(fault) from fault
+        """Run a statement with parameters written as `?` or `?1`. Text may come back as bytes."""
+
+    @abstractmethod
+    def cells(self, keys: range, most_bytes: int) -> list[object]:
+        """The first frame cells in a range of keys, of about this size in all."""
+
+    @abstractmethod
+    def write(self, entries: Sequence[Entry]) -> set[str]:
+        """Store the entries durably, or else none of them, and return the runs that are not as `expected`."""
+
+    @abstractmethod
+    def transact(self, work: Callable[[], T], exclusive: Literal["blobs", "ledger"] | None = None) -> T:
+        """Do the work in one durable transaction, as the only writer of the `exclusive` table.
+
+        It may be tried several times, but takes effect once. A host that it finds not to be live stays dead.
+        """
+
+    @abstractmethod
+    def snapshot(self) -> AbstractContextManager[None]:
+        """Let every read in the block see one state."""
+
+    @abstractmethod
+    def live_hosts(self) -> set[str]: ...
+
+    @abstractmethod
+    def standing(self) -> Standing: ...
+
+    @abstractmethod
+    def changed(self) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def scrub(self) -> None:  # noqa: B027
+        """Rid the files of deleted content, unless that is a server's business."""
+
+    def faults(self) -> list[str]:
+        """What is wrong beneath the tables, as far as a client can tell."""
+        return []
 
     def value(self, query: str, *parameters: object) -> Any:
         """Return the first column of the first row, or `None`."""
         rows = self.rows(query, *parameters)
         return rows[0][0] if rows else None
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except _FAULTS as fault:
-            raise self._explain(fault) from fault
-
-    @contextmanager
-    def snapshot(self) -> Iterator[None]:
-        """Let every read in the block see one state. The WAL cannot be emptied meanwhile."""
-        self.rows("BEGIN")
-        try:
-            yield
-        finally:
-            self.sql.rollback()
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """One transaction, which is synced when the block ends and undone if it raises."""
-        if not self.host:
-            raise StoreError(f"the store {self.path} was opened for reading. Open it with write=True to change it.")
-        try:
-            try:
-                self._begin(self.sql)
-                yield
-                self.sql.execute("COMMIT")
-            except BaseException:
-                self.sql.rollback()
-                raise
-        except _FAULTS as fault:
-            raise self._explain(fault) from fault
-        self._commits += 1
-        # The commit stands whatever happens here, and the next one tries again.
-        with suppress(*_FAULTS):
-            if self._commits >= CHECKPOINT_COMMITS or self._wal_is_large():
-                self._checkpoint()
-
-    def scrub(self) -> None:
-        """Rid the files of deleted content. If a reader pins the old pages, they go when the WAL is next emptied."""
-        with self.reading():
-            # `secure_delete` is not enough: it misses the copies that rows leave behind when they move between pages.
-            with self._door.held(LOCK_TIMEOUT_SECONDS):
-                _patiently(self.sql, "VACUUM")
-            deadline = time.monotonic() + COURTESY_SECONDS
-            self.sql.execute("PRAGMA journal_size_limit = 0")
-            try:
-                while os.path.getsize(self._wal) > 2 * PAGE_BYTES and time.monotonic() < deadline:
-                    self._checkpoint()
-                    with self.writing():  # The first write after a full checkpoint cuts the WAL down to itself.
-                        self.sql.execute(f"PRAGMA user_version = {VERSION}")
-                    time.sleep(POLL_SECONDS)
-            finally:
-                self.sql.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
-
     def damaged(self, what: str) -> StoreDamaged:
-        return StoreDamaged(f"the store {self.path} is damaged: {what}. Restore it from a backup, or use a new store.")
+        return damaged(self.name, what)
 
-    def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        self.hosts.leave()
-        # SQLite removes the WAL when the last connection closes. Two that close at once each leave it to the other.
-        if self._writable:
-            with suppress(OSError), self._door.held(COURTESY_SECONDS):
-                self.sql.close()
-                self.hosts.sweep()
-        self.sql.close()
+    def require_writer(self) -> None:
+        if not self.host:
+            raise StoreError(f"the store {self.name} was opened for reading. Open it with write=True to change it.")
 
-    def _check_path(self, write: bool) -> None:
-        if self.path.is_file():
-            # SQLite would take a file of one byte for an empty database, and overwrite it.
-            if self.path.stat().st_size == 1:
-                raise self._foreign()
-        elif self.path.exists():
-            raise StoreError(f"{self.path} is a folder or a device, but a store is a file. Give a file's path.")
-        elif not write:
-            raise StoreError(f"there is no store at {self.path}. Check the path, or start a run to create it.")
-        elif not self.path.parent.is_dir():
-            raise StoreError(f"cannot create the store {self.path}: its folder does not exist. Create that first.")
-        if write and not self._writable:
-            raise StoreError(f"the store {self.path} or its folder is read-only. Allow writing, or use another path.")
-
-    def _connect(self) -> sqlite3.Connection:
-        # Readers ask for "rw" too, or the last to leave could not remove the WAL. Where they cannot make one, the
-        # file is all there is to read.
-        mode = "mode=rw" if self._writable or os.path.exists(self._wal) else "mode=ro&immutable=1"
-        uri = f"{self.path.as_uri()}?{mode}"
-        return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
-
-    def _prepare_to_read(self) -> None:
-        self.rows("PRAGMA query_only = ON")
-        self.rows("PRAGMA writable_schema = ON")  # Without it, SQLite reads nothing at all of a truncated file.
-        if self._is_blank():
-            raise StoreError(f"{self.path} is empty, not a store. Check the path, or start a run to create the store.")
-        self.rows("PRAGMA synchronous = FULL")
-
-    def _prepare_to_write(self) -> None:
-        if blank := self._is_blank():
-            self.path.chmod(0o600)
-            self.rows(f"PRAGMA page_size = {PAGE_BYTES}")
-        self.rows("PRAGMA wal_autocheckpoint = 0")
-        self.rows("PRAGMA synchronous = FULL")
-        self.rows(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
-        if self.value("PRAGMA journal_mode = WAL") != "wal":
-            raise StoreError(f"the file system of {self.path} cannot keep a SQLite WAL. Put the store on a local disk.")
-        if blank:
-            for statement in ["BEGIN IMMEDIATE", *SCHEMA.split(";"), "COMMIT"]:
-                self.rows(statement)
-
-    def _is_blank(self) -> bool:
-        """Tell a database with nothing in it from a store that we can read. Raise for anything else."""
-        [(application, version, tables)] = self.rows(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        )
-        if not (application or version or tables):
-            return True
-        if application != APPLICATION_ID:
-            raise self._foreign()
-        if version > VERSION:
+    def check_format(self, version: int, ours: int) -> None:
+        if version > ours:
             raise StoreError(
-                f"the store {self.path} has format {version}, from a newer streamgraph. "
-                f"This one reads format {VERSION}: upgrade it."
+                f"the store {self.name} has format {version}, from a newer streamgraph. "
+                f"This one reads format {ours}: upgrade it."
             )
-        if version != VERSION:
+        if version != ours:
             raise self.damaged(f"its format is given as {version}")
-        return False
-
-    def _begin(self, connection: sqlite3.Connection) -> None:
-        if not self._door.in_use():
-            try:
-                connection.execute("BEGIN IMMEDIATE")
-                return
-            except sqlite3.OperationalError as fault:
-                if _code(fault) != sqlite3.SQLITE_BUSY:
-                    raise
-        with self._door.held(LOCK_TIMEOUT_SECONDS):
-            _patiently(connection, "BEGIN IMMEDIATE")
-
-    def _wal_is_large(self) -> bool:
-        # Looking after every commit made small ones a sixth slower. A disk writes little between two looks.
-        if (now := time.monotonic()) < self._next_wal_look:
-            return False
-        self._next_wal_look = now + WAL_LOOK_SECONDS
-        return os.path.getsize(self._wal) > WAL_LIMIT_BYTES
-
-    def _checkpoint(self) -> None:
-        with closing(self._connect()) as guard:
-            self._begin(guard)
-            self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        self._commits = 0
-
-    def _foreign(self) -> StoreError:
-        return StoreError(f"{self.path} is not a streamgraph store, and was left as it is. Check the path.")
-
-    def _explain(self, fault: Exception) -> StoreError:
-        code = _code(fault)
-        if self._closed:
-            return StoreError(f"the store {self.path} has been closed. Open it again.")
-        if code == sqlite3.SQLITE_NOTADB:
-            return self._foreign()
-        if isinstance(fault, UnicodeEncodeError):
-            return StoreError(f"the store {self.path} cannot hold the text {fault.object!r}. Use valid Unicode.")
-        if code in _DAMAGE or isinstance(fault, UnicodeDecodeError):
-            return self.damaged(f"SQLite reports {str(fault)!r}")
-        if code == sqlite3.SQLITE_BUSY or isinstance(fault, TimeoutError):
-            return StoreError(
-                f"another process has kept the store {self.path} locked for {LOCK_TIMEOUT_SECONDS:g} s. "
-                "Let it finish or end it, then try again."
-            )
-        return StoreError(
-            f"cannot use the store {self.path}: {fault}. Check that its disk has room and that you have access."
-        )
 
 
-def _code(fault: Exception) -> int:
-    return getattr(fault, "sqlite_errorcode", 0) & 0xFF
+def damaged(store: str, what: str) -> StoreDamaged:
+    return StoreDamaged(f"the store {store} is damaged: {what}. Restore it from a backup, or use a new store.")
 
 
-def _patiently(connection: sqlite3.Connection, statement: str, parameters: Sequence[object] = ()) -> sqlite3.Cursor:
-    """Wait for locks here: SQLite's own wait backs off to 100 ms, and is deaf to Ctrl-C."""
-    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
-    while True:
-        try:
-            return connection.execute(statement, parameters)
-        except sqlite3.OperationalError as fault:
-            if _code(fault) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-        time.sleep(POLL_SECONDS)
+def closed(store: str) -> StoreError:
+    return StoreError(f"the store {store} has been closed. Open it again.")
+
+
+def bad_text(store: str, fault: UnicodeEncodeError) -> StoreError:
+    return StoreError(f"the store {store} cannot hold the text {fault.object!r}. Use valid Unicode.")

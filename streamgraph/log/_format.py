@@ -1,4 +1,4 @@
-"""The SQLite format: the tables, and the checksummed cells in them.
+"""The checksummed cells that both kinds of database keep.
 
 What a reader returns comes from a sealed `cell`, or is a payload that matches its digest. Other columns only search.
 
@@ -7,37 +7,15 @@ frame holds an end mark, which the next frame replaces. A lost tail therefore sh
 own row alone.
 """
 
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from zlib import crc32
 
 import msgspec
 
 from streamgraph.log._contract import RunInfo
 
-APPLICATION_ID = int.from_bytes(b"SGRF")
-VERSION = 1
-PAGE_BYTES = 2048
 KEYS_PER_RUN = 1 << 32
-
-SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-CREATE TABLE runs (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE, graph TEXT, owner TEXT, created REAL,
-    status TEXT, holder TEXT, archived INTEGER, cell BLOB
-);
-CREATE INDEX runs_by_age ON runs (created);
-CREATE INDEX runs_by_status ON runs (status, created);
-CREATE INDEX runs_by_owner ON runs (owner, created) WHERE owner IS NOT NULL;
-CREATE INDEX runs_by_holder ON runs (graph, holder) WHERE holder IS NOT NULL;
-CREATE TABLE labels (name TEXT, value TEXT, run INTEGER, PRIMARY KEY (name, value, run)) WITHOUT ROWID;
-CREATE TABLE frames (key INTEGER PRIMARY KEY, cell BLOB);
-CREATE TABLE blobs (number INTEGER PRIMARY KEY, digest BLOB UNIQUE, content BLOB);
-CREATE TABLE links (run INTEGER, blob INTEGER, PRIMARY KEY (run, blob)) WITHOUT ROWID;
-CREATE INDEX links_by_blob ON links (blob);
-CREATE TABLE letters (id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER, cell BLOB);
-CREATE TABLE ledger (one INTEGER PRIMARY KEY, cell BLOB)
-"""
+NOBODY = "-"
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.Encoder().encode
@@ -64,12 +42,30 @@ def _checksum(body: bytes | memoryview, place: object) -> bytes:
     return crc32(body, crc32(_encode(place))).to_bytes(4)
 
 
-# A frame's fields, or the end mark: the position that the next frame starts at. Its place is (run id, key).
+# A frame's fields, or the end mark: the position that the next frame starts at. Its place is (run id, index).
 FRAME: Cell[tuple[int, int, bytes, bytes] | int] = Cell(msgspec.msgpack.Decoder(tuple[int, int, bytes, bytes] | int))
 # As stored, `coordinator` is the last host that took the run and has not let go of it, alive or not.
 RUN = Cell(msgspec.msgpack.Decoder(RunInfo))
 # A letter, whose place is its run's id, or the ledger.
 DOCUMENT = Cell(msgspec.msgpack.Decoder(bytes))
+
+
+class Columns(NamedTuple):
+    """A run's row, but for its number and id."""
+
+    graph: str
+    owner: str | None
+    created: float
+    status: str
+    holder: str | None
+    """A host's id, `NOBODY`, or `None` once the run has ended."""
+    archived: bool
+    cell: bytes
+
+
+def columns_of(info: RunInfo) -> Columns:
+    holder = (info.coordinator or NOBODY) if info.ended is None else None
+    return Columns(info.graph, info.owner, info.created, info.status, holder, info.archived, RUN.seal(info))
 
 
 def frame_keys(run_number: int) -> range:

@@ -2,14 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from sys import maxsize
 
 from streamgraph.log._contract import Frame
 from streamgraph.log._database import Database
 from streamgraph.log._format import FRAME, frame_keys
 from streamgraph.log._runs import Row
-from streamgraph.vocabulary.errors import StoreDamaged, StoreError
+from streamgraph.vocabulary.errors import StoreDamaged
 
 _BATCH_BYTES = 256 << 10
 
@@ -23,10 +23,10 @@ class Frames:
     def read(self, after: int) -> Iterator[Frame]:
         key, position = self._keys.start, after + 1
         if after > 0:
-            key += bisect_right(range(key, self._last_key()), after, key=self._last_position)
+            key = self._seek(after)
         while True:
-            for cell in self._batch(key) or [self._cell(key)]:
-                found = FRAME.unseal(cell, (self._run, key))
+            for cell in self._db.cells(range(key, self._keys.stop), _BATCH_BYTES) or [self._cell(key)]:
+                found = self._unseal(cell, key)
                 if found is None:
                     raise self._db.damaged(f"run {self._run!r} is missing or altered from position {position} on")
                 if isinstance(found, int):
@@ -36,33 +36,27 @@ class Frames:
                     yield Frame(*found)
 
     def end(self) -> tuple[int, int]:
-        """Return the key and the first position of the frame that comes next."""
+        """Return the index and the first position of the frame that comes next."""
         key = self._last_key()
-        position = FRAME.unseal(self._cell(key), (self._run, key))
+        position = self._unseal(self._cell(key), key)
         if not isinstance(position, int):
             raise self._db.damaged(f"the end of run {self._run!r} is missing")
-        return key, position
+        return key - self._keys.start, position
 
-    def _batch(self, key: int) -> list[object]:
-        """Fetch the cells from `key` on. A fault only cuts the batch short, so that what precedes it is still read."""
-        cells: list[object] = []
-        size = 0
-        query = "SELECT cell FROM frames WHERE key >= ? AND key < ? ORDER BY key"
-        with (
-            suppress(StoreError),
-            self._db.reading(),
-            closing(self._db.sql.execute(query, (key, self._keys.stop))) as cursor,
-        ):
-            for (cell,) in cursor:
-                if size > _BATCH_BYTES or not isinstance(cell, bytes):
-                    break
-                cells.append(cell)
-                size += len(cell)
-        return cells
+    def _seek(self, after: int) -> int:
+        """Find the frame that holds position `after + 1`. Most readers follow a run, so start at its end."""
+        first, stop, step = self._keys.start, self._last_key(), 1
+        while stop - step >= first and self._last_position(stop - step) > after:
+            stop, step = stop - step, 2 * step
+        first = max(first, stop - step + 1)
+        return first + bisect_right(range(first, stop), after, key=self._last_position)
+
+    def _unseal(self, cell: object, key: int) -> tuple[int, int, bytes, bytes] | int | None:
+        return FRAME.unseal(cell, (self._run, key - self._keys.start))
 
     def _cell(self, key: int) -> object:
         with suppress(StoreDamaged):
-            return self._db.value("SELECT CAST(cell AS BLOB) FROM frames WHERE key = ?", key)
+            return self._db.value("SELECT cell FROM frames WHERE key = ?", key)
         return None
 
     def _last_key(self) -> int:
@@ -73,5 +67,5 @@ class Frames:
 
     def _last_position(self, key: int) -> int:
         # A search that takes a bad frame for a late one ends on the right frame or on a bad one, never past either.
-        found = FRAME.unseal(self._cell(key), (self._run, key))
+        found = self._unseal(self._cell(key), key)
         return found[0] + found[1] - 1 if isinstance(found, tuple) else maxsize

@@ -1,19 +1,24 @@
-"""Chooses the kind of store that an address names."""
+"""Chooses the kind of database that an address names."""
 
 import os
-import re
+from importlib.util import find_spec
 
-from streamgraph.log._contract import Store
-from streamgraph.log._sqlite import SqliteStore
+from streamgraph.log._address import full_address, is_url
+from streamgraph.log._contract import Patience, Store
+from streamgraph.log._sqlite import Sqlite
+from streamgraph.log._store import SqlStore
 from streamgraph.vocabulary.errors import StoreError
 
 
-def open_store(db: str | os.PathLike[str], *, write: bool = False) -> Store:
-    """Open the store at `db`. With `write`, create it if need be, and count as a live host until it is closed."""
-    address = os.fspath(db)
-    # One slash is enough, because `Path` folds two into one. The rest of a URL may hold a password: never show it.
-    if url := re.match(r"([A-Za-z][\w+]+):/", address):
-        raise StoreError(f"{url[1]}:// stores are not supported. Give the path of a SQLite file.")
-    if address in ("", ":memory:") or "\0" in address:
-        raise StoreError(f"{address!r} cannot be a store, which is always a file. Give a path such as 'runs.db'.")
-    return SqliteStore(address, write=write)
+def open_store(db: str | os.PathLike[str], *, write: bool = False, patience: Patience | None = None) -> Store:
+    """Open the store at a path or URL. With `write`, create it if need be, and count as a live host until closed.
+
+    A connection that was cut is made again. If that fails too, `patience` decides, or else `StoreAway` is raised.
+    """
+    if not is_url(address := full_address(db)):
+        return SqlStore(Sqlite(os.fspath(db), write=write))
+    if not find_spec("psycopg"):
+        raise StoreError("a PostgreSQL store needs psycopg. Install it with: pip install 'streamgraph[postgres]'")
+    from streamgraph.log._postgres import Postgres
+
+    return SqlStore(Postgres(address, write=write, patience=patience))

@@ -1,206 +1,297 @@
-"""The store contract, kept in one SQLite file."""
+"""One SQLite file, shared safely among processes: opening, transactions, checkpoints, leaving, and clear errors.
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from hashlib import sha256
+Checkpoints. Before 3.51.3, SQLite can lose a commit that resets the WAL while another connection starts a checkpoint.
+So automatic checkpoints are off, and ours run while a second connection holds the write lock: nobody can commit then.
+The stronger checkpoint modes would not do, because they go on as passive ones if they fail to get that lock. The
+checkpoint of the last connection to close is safe, since it locks the whole file.
 
-from streamgraph.log._commit import Committer
-from streamgraph.log._contract import Append, Frame, Letter, RunInfo, Store
-from streamgraph.log._database import Database
-from streamgraph.log._format import DOCUMENT, RUN, frame_keys
-from streamgraph.log._frames import Frames
-from streamgraph.log._runs import Row, Runs
-from streamgraph.vocabulary.errors import RunNotFound, StoreDamaged, StoreError
+Fairness. SQLite's waiters poll, and rarely hit the gap between a busy writer's commits. Here a writer that has to wait
+holds the door meanwhile, and every writer that sees the door in use queues at it before its next transaction.
+"""
 
-_LETTERS = "SELECT letters.id, letters.cell, runs.cell FROM letters CROSS JOIN runs ON number = run"
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from streamgraph.log._contract import Standing
+from streamgraph.log._database import Database, Entry, bad_text, closed
+from streamgraph.log._locks import POLL_SECONDS, Door, Hosts
+from streamgraph.log._sqlite_schema import APPLICATION_ID, PAGE_BYTES, SCHEMA, VERSION, append
+from streamgraph.vocabulary.errors import StoreError
+
+T = TypeVar("T")
+
+LOCK_TIMEOUT_SECONDS = 10.0
+# For tidying, which whoever is in the way will do later.
+COURTESY_SECONDS = 2.0
+# Overwriting a WAL syncs faster than growing one, so it pays to start it again early.
+CHECKPOINT_COMMITS = 200
+WAL_LIMIT_BYTES = 4 << 20
+WAL_LOOK_SECONDS = 0.005
+
+_FAULTS = (sqlite3.Error, OSError, UnicodeError)
+# The statements are fixed, so a plain error or a broken constraint means that the tables are not as they were left.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 
 
-class SqliteStore(Store):
+class Sqlite(Database):
+    """A connection to a store. Use `sql` only inside `writing` or `reading`, which translate its errors."""
+
+    remote = False
+    for_update = ""  # A writer has the whole file to itself.
+
     def __init__(self, address: str, *, write: bool) -> None:
-        self._db = Database(address, write=write)
-        self._runs = Runs(self._db)
-        self._committer = Committer(self._db, self._runs)
-        self._data_version = self._db.value("PRAGMA data_version")
-        self.host = self._db.host
+        # Every name of a store must lead to the same locks.
+        self.path = Path(os.path.realpath(os.path.expanduser(address)))
+        self.hosts = Hosts(self.path)
+        self.name = str(self.path)
+        self._wal = f"{self.path}-wal"
+        self._door = Door(self.path)
+        self._commits = 0
+        self._next_wal_look = 0.0
+        self._closed = False
+        self._writable = os.access(self.path.parent, os.W_OK) and (
+            os.access(self.path, os.W_OK) or not os.path.exists(self.path)
+        )
+        with self.reading(), ExitStack() as on_failure:
+            self._check_path(write)
+            if write:
+                with self._door.held(LOCK_TIMEOUT_SECONDS):
+                    # Never open an existing store by hand: closing it would drop this process's SQLite locks.
+                    with suppress(FileExistsError):
+                        self.path.touch(0o600, exist_ok=False)
+                    self.sql = on_failure.enter_context(closing(self._connect()))
+                    self._prepare_to_write()
+                    self.host = self.hosts.join()
+            else:
+                self.sql = on_failure.enter_context(closing(self._connect()))
+                self._prepare_to_read()
+            self._data_version = self.value("PRAGMA data_version")
+            on_failure.pop_all()
 
-    def commit(self, appends: Sequence[Append]) -> set[str]:
-        return self._committer.commit(appends)
-
-    def claim(self, run: str) -> int | None:
-        with self._db.writing():
-            row = self._runs.find(run)
-            if row.info.ended is not None or row.info.coordinator in self.live_hosts() - {self.host}:
-                return None
-            row.info.epoch += 1
-            row.info.coordinator, row.info.parked = self.host, None
-            self._update(row)
-        return row.info.epoch
-
-    def release(self, run: str, epoch: int, parked: str | None = None) -> None:
-        with self._db.writing():
-            row = self._runs.find(run)
-            if (row.info.coordinator, row.info.epoch) == (self.host, epoch):
-                row.info.coordinator, row.info.parked = None, parked
-                self._update(row)
-
-    def info(self, run: str) -> RunInfo:
-        return self._without_dead_hosts([self._runs.find(run).info])[0]
-
-    def runs(
-        self,
-        *,
-        status: str | None = None,
-        owner: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        archived: bool | None = False,
-        limit: int | None = None,
-    ) -> list[RunInfo]:
-        columns = {"status": status, "owner": owner, "archived": archived}
-        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, limit))
-
-    def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
-        # The second look at the hosts spares the runs of one that arrived after the first.
-        unheld = self._without_dead_hosts(self._runs.unheld(graphs, self.live_hosts()))
-        orphans = (info for info in unheld if info.coordinator is None and not info.imported)
-        return sorted(orphans, key=lambda info: info.created)
-
-    def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
+    def rows(self, query: str, *parameters: object) -> list[Any]:
         try:
-            yield from Frames(self._db, self._runs.find(run)).read(after)
-        except StoreDamaged:
-            self._runs.find(run)  # A run that was deleted meanwhile is not found, rather than damaged.
-            raise
+            return _patiently(self.sql, query, parameters).fetchall()
+        except _FAULTS as fault:
+            raise self._explain(fault) from fault
 
-    def blob(self, digest: bytes) -> bytes:
-        content = self._db.value("SELECT CAST(content AS BLOB) FROM blobs WHERE digest = ?", digest)
-        if not isinstance(content, bytes) or sha256(content).digest() != digest:
-            raise self._db.damaged(f"payload {digest.hex()} is missing or altered")
-        return content
+    def cells(self, keys: range, most_bytes: int) -> list[object]:
+        """A fault only cuts the list short, so that what precedes it is still read."""
+        cells: list[object] = []
+        query = "SELECT cell FROM frames WHERE key >= ? AND key < ? ORDER BY key"
+        with suppress(*_FAULTS), closing(self.sql.execute(query, (keys.start, keys.stop))) as cursor:
+            for (cell,) in cursor:
+                if most_bytes < 0 or not isinstance(cell, bytes):
+                    break
+                cells.append(cell)
+                most_bytes -= len(cell)
+        return cells
 
-    def post(self, run: str, body: bytes) -> int:
-        with self._db.writing():
-            number, info = self._runs.find(run)
-            cell = DOCUMENT.seal(body, run) if info.ended is None else None
-            letter = self._db.sql.execute("INSERT INTO letters VALUES (NULL, ?, ?)", (number, cell)).lastrowid
-            assert letter is not None
-            if cell is None:  # The row was only there to use up an id.
-                self._db.sql.execute("DELETE FROM letters WHERE id = ?", (letter,))
-        return letter
+    def write(self, entries: Sequence[Entry]) -> set[str]:
+        with self.writing():
+            return append(self.sql, entries)
 
-    def letters(self) -> list[Letter]:
-        # A damaged letter is left for `verify` to report. Raising here would block every other run's controls.
-        rows = self._db.rows(f"{_LETTERS} WHERE holder = ? ORDER BY letters.id", self.host)
-        return [letter for row in rows if (letter := _letter(*row))]
-
-    def pending(self, letter: int) -> bool:
-        return bool(self._db.rows("SELECT 1 FROM letters WHERE id = ?", letter))
-
-    def changed(self) -> bool:
-        before, self._data_version = self._data_version, self._db.value("PRAGMA data_version")
-        return bool(before != self._data_version)
-
-    def ledger(self) -> bytes | None:
-        for (cell,) in self._db.rows("SELECT cell FROM ledger"):
-            if (document := DOCUMENT.unseal(cell)) is None:
-                raise self._db.damaged("the ledger of shared pools does not match its checksum")
-            return document
-        return None
-
-    def update_ledger(self, change: Callable[[bytes | None, set[str]], bytes | None]) -> None:
-        with self._db.writing():
-            if (document := change(self.ledger(), self.live_hosts())) is not None:
-                self._db.sql.execute("REPLACE INTO ledger VALUES (1, ?)", (DOCUMENT.seal(document),))
+    def transact(self, work: Callable[[], T], exclusive: str | None = None) -> T:
+        with self.writing():
+            return work()
 
     def live_hosts(self) -> set[str]:
-        with self._db.reading():
-            return self._db.hosts.live()
+        with self.reading():
+            return self.hosts.live()
 
-    def archive(self, runs: Collection[str]) -> None:
-        with self._db.writing():
-            for row in map(self._runs.find, runs):
-                row.info.archived = True
-                self._update(row)
+    def standing(self) -> Standing:
+        return "live"
 
-    def delete(self, runs: Collection[str]) -> None:
-        if not runs:
-            return
-        sql = self._db.sql
-        with self._db.writing():
-            for row in map(self._runs.find, dict.fromkeys(runs)):
-                if row.info.imported and row.info.coordinator in self.live_hosts():
-                    raise StoreError(f"run {row.info.id!r} is being imported, so nothing was deleted.")
-                if row.info.ended is None and not row.info.imported:
-                    raise StoreError(f"run {row.info.id!r} has not ended, so nothing was deleted. Stop it first.")
-                keys = frame_keys(row.number)
-                sql.execute("DELETE FROM frames WHERE key >= ? AND key < ?", (keys.start, keys.stop))
-                sql.execute(
-                    "DELETE FROM blobs WHERE number IN (SELECT blob FROM links WHERE run = ?1)"
-                    " AND NOT EXISTS (SELECT 1 FROM links WHERE blob = number AND run != ?1)",
-                    (row.number,),
-                )
-                sql.execute("DELETE FROM links WHERE run = ?", (row.number,))
-                self._runs.delete(row)
+    def changed(self) -> bool:
+        before, self._data_version = self._data_version, self.value("PRAGMA data_version")
+        return bool(before != self._data_version)
+
+    def faults(self) -> list[str]:
+        reports = [report.decode(errors="replace") for (report,) in self.rows("PRAGMA integrity_check")]
+        return [f"SQLite reports {report!r}" for report in reports if report != "ok"]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
         try:
-            self._db.scrub()
-        except StoreError as error:
-            raise StoreError(f"the runs were deleted, but traces stay until the next deletion: {error}") from error
+            yield
+        except _FAULTS as fault:
+            raise self._explain(fault) from fault
 
-    def verify(self) -> list[str]:
-        problems: list[str] = []
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Let every read in the block see one state. The WAL cannot be emptied meanwhile."""
+        self.rows("BEGIN")
+        try:
+            yield
+        finally:
+            self.sql.rollback()
 
-        @contextmanager
-        def noting() -> Iterator[None]:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """One transaction, which is synced when the block ends and undone if it raises."""
+        self.require_writer()
+        try:
             try:
+                self._begin(self.sql)
                 yield
-            except (StoreDamaged, RunNotFound) as error:
-                problems.append(str(error))
+                self.sql.execute("COMMIT")
+            except BaseException:
+                self.sql.rollback()
+                raise
+        except _FAULTS as fault:
+            raise self._explain(fault) from fault
+        self._commits += 1
+        # The commit stands whatever happens here, and the next one tries again.
+        with suppress(*_FAULTS):
+            if self._commits >= CHECKPOINT_COMMITS or self._wal_is_large():
+                self._checkpoint()
 
-        def note(what: str) -> None:
-            problems.append(str(self._db.damaged(what)))
-
-        # One snapshot, or a run that is deleted meanwhile would look like damage.
-        with noting(), self._db.snapshot():
-            with noting():
-                for (report,) in self._db.rows("SELECT CAST(integrity_check AS BLOB) FROM pragma_integrity_check"):
-                    if report != b"ok":
-                        note(f"SQLite reports {report.decode(errors='replace')!r}")
-            with noting():
-                for info in self.runs(archived=None):
-                    with noting():
-                        deque(self.frames(info.id), maxlen=0)
-                        if not self._runs.is_searchable(info.id):
-                            note(f"searches may miss run {info.id!r}")
-            with noting():
-                for (digest,) in self._db.rows("SELECT ifnull(CAST(digest AS BLOB), x'') FROM blobs"):
-                    with noting():
-                        self.blob(digest)
-            with noting():
-                if lost := self._db.value("SELECT count(*) FROM links WHERE blob NOT IN (SELECT number FROM blobs)"):
-                    note(f"{lost} of the payloads that runs refer to are missing")
-                for row in self._db.rows(_LETTERS):
-                    if not _letter(*row):
-                        note(f"letter {row[0]} does not match its checksum")
-            self.ledger()
-        return list(dict.fromkeys(problems))
+    def scrub(self) -> None:
+        """Rid the files of deleted content. If a reader pins the old pages, they go when the WAL is next emptied."""
+        with self.reading():
+            # `secure_delete` is not enough: it misses the copies that rows leave behind when they move between pages.
+            with self._door.held(LOCK_TIMEOUT_SECONDS):
+                _patiently(self.sql, "VACUUM")
+            deadline = time.monotonic() + COURTESY_SECONDS
+            self.sql.execute("PRAGMA journal_size_limit = 0")
+            try:
+                while os.path.getsize(self._wal) > 2 * PAGE_BYTES and time.monotonic() < deadline:
+                    self._checkpoint()
+                    with self.writing():  # The first write after a full checkpoint cuts the WAL down to itself.
+                        self.sql.execute(f"PRAGMA user_version = {VERSION}")
+                    time.sleep(POLL_SECONDS)
+            finally:
+                self.sql.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
 
     def close(self) -> None:
-        self._db.close()
+        if self._closed:
+            return
+        self._closed = True
+        self.hosts.leave()
+        # SQLite removes the WAL when the last connection closes. Two that close at once each leave it to the other.
+        if self._writable:
+            with suppress(OSError), self._door.held(COURTESY_SECONDS):
+                self.sql.close()
+                self.hosts.sweep()
+        self.sql.close()
 
-    def _update(self, row: Row) -> None:
-        self._runs.update(row)
-        self._committer.forget(row.info.id)
+    def _check_path(self, write: bool) -> None:
+        if self.path.is_file():
+            # SQLite would take a file of one byte for an empty database, and overwrite it.
+            if self.path.stat().st_size == 1:
+                raise self._foreign()
+        elif self.path.exists():
+            raise StoreError(f"{self.path} is a folder or a device, but a store is a file. Give a file's path.")
+        elif not write:
+            raise StoreError(f"there is no store at {self.path}. Check the path, or start a run to create it.")
+        elif not self.path.parent.is_dir():
+            raise StoreError(f"cannot create the store {self.path}: its folder does not exist. Create that first.")
+        if write and not self._writable:
+            raise StoreError(f"the store {self.path} or its folder is read-only. Allow writing, or use another path.")
 
-    def _without_dead_hosts(self, infos: list[RunInfo]) -> list[RunInfo]:
-        if held := [info for info in infos if info.coordinator]:
-            live = self.live_hosts()
-            for info in held:
-                if info.coordinator not in live:
-                    info.coordinator = None
-        return infos
+    def _connect(self) -> sqlite3.Connection:
+        # Readers ask for "rw" too, or the last to leave could not remove the WAL. Where they cannot make one, the
+        # file is all there is to read.
+        mode = "mode=rw" if self._writable or os.path.exists(self._wal) else "mode=ro&immutable=1"
+        uri = f"{self.path.as_uri()}?{mode}"
+        connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+        connection.text_factory = bytes  # Damage can turn any column into text that does not decode.
+        return connection
+
+    def _prepare_to_read(self) -> None:
+        self.rows("PRAGMA query_only = ON")
+        self.rows("PRAGMA writable_schema = ON")  # Without it, SQLite reads nothing at all of a truncated file.
+        if self._is_blank():
+            raise StoreError(f"{self.path} is empty, not a store. Check the path, or start a run to create the store.")
+        self.rows("PRAGMA synchronous = FULL")
+
+    def _prepare_to_write(self) -> None:
+        if blank := self._is_blank():
+            self.path.chmod(0o600)
+            self.rows(f"PRAGMA page_size = {PAGE_BYTES}")
+        self.rows("PRAGMA wal_autocheckpoint = 0")
+        self.rows("PRAGMA synchronous = FULL")
+        self.rows(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
+        if self.value("PRAGMA journal_mode = WAL") != b"wal":
+            raise StoreError(f"the file system of {self.path} cannot keep a SQLite WAL. Put the store on a local disk.")
+        if blank:
+            for statement in ["BEGIN IMMEDIATE", *SCHEMA.split(";"), "COMMIT"]:
+                self.rows(statement)
+
+    def _is_blank(self) -> bool:
+        """Tell a database with nothing in it from a store that we can read. Raise for anything else."""
+        [(application, version, tables)] = self.rows(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        )
+        if not (application or version or tables):
+            return True
+        if application != APPLICATION_ID:
+            raise self._foreign()
+        self.check_format(version, VERSION)
+        return False
+
+    def _begin(self, connection: sqlite3.Connection) -> None:
+        if not self._door.in_use():
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as fault:
+                if _code(fault) != sqlite3.SQLITE_BUSY:
+                    raise
+        with self._door.held(LOCK_TIMEOUT_SECONDS):
+            _patiently(connection, "BEGIN IMMEDIATE")
+
+    def _wal_is_large(self) -> bool:
+        # Looking after every commit made small ones a sixth slower. A disk writes little between two looks.
+        if (now := time.monotonic()) < self._next_wal_look:
+            return False
+        self._next_wal_look = now + WAL_LOOK_SECONDS
+        return os.path.getsize(self._wal) > WAL_LIMIT_BYTES
+
+    def _checkpoint(self) -> None:
+        with closing(self._connect()) as guard:
+            self._begin(guard)
+            self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        self._commits = 0
+
+    def _foreign(self) -> StoreError:
+        return StoreError(f"{self.path} is not a streamgraph store, and was left as it is. Check the path.")
+
+    def _explain(self, fault: Exception) -> StoreError:
+        code = _code(fault)
+        if self._closed:
+            return closed(self.name)
+        if code == sqlite3.SQLITE_NOTADB:
+            return self._foreign()
+        if isinstance(fault, UnicodeEncodeError):
+            return bad_text(self.name, fault)
+        if code in _DAMAGE or isinstance(fault, UnicodeDecodeError):
+            return self.damaged(f"SQLite reports {str(fault)!r}")
+        if code == sqlite3.SQLITE_BUSY or isinstance(fault, TimeoutError):
+            return StoreError(
+                f"another process has kept the store {self.path} locked for {LOCK_TIMEOUT_SECONDS:g} s. "
+                "Let it finish or end it, then try again."
+            )
+        return StoreError(
+            f"cannot use the store {self.path}: {fault}. Check that its disk has room and that you have access."
+        )
 
 
-def _letter(number: int, cell: object, run_cell: object) -> Letter | None:
-    if (info := RUN.unseal(run_cell)) and (body := DOCUMENT.unseal(cell, info.id)) is not None:
-        return Letter(number, info.id, body)
-    return None
+def _code(fault: Exception) -> int:
+    return getattr(fault, "sqlite_errorcode", 0) & 0xFF
+
+
+def _patiently(connection: sqlite3.Connection, statement: str, parameters: Sequence[object] = ()) -> sqlite3.Cursor:
+    """Wait for locks here: SQLite's own wait backs off to 100 ms, and is deaf to Ctrl-C."""
+    deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
+    while True:
+        try:
+            return connection.execute(statement, parameters)
+        except sqlite3.OperationalError as fault:
+            if _code(fault) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(POLL_SECONDS)

@@ -1,5 +1,6 @@
 """Builders for the log's tests, and for the processes that they start."""
 
+import time
 from hashlib import sha256
 
 from streamgraph.log import Append, Frame, RunInfo
@@ -28,3 +29,9 @@ def blobs(*contents):
 
 def ids(infos):
     return [info.id for info in infos]
+
+
+def eventually(condition):
+    """The test's own time limit ends a wait in vain."""
+    while not condition():
+        time.sleep(0.01)

@@ -1,33 +1,16 @@
-"""What every kind of store owes. To test another kind, let `address` give one."""
+"""What every kind of store owes."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from log.log_helpers import blobs, digest, frame, ids, start, step
+from log.log_helpers import blobs, digest, eventually, frame, ids, start, step
 
-from streamgraph.log import Append, Frame, Letter, RunInfo, open_store
+from streamgraph.log import Append, Frame, Letter, RunInfo
 from streamgraph.vocabulary.errors import RunNotFound, StoreError
-
-
-@pytest.fixture
-def address(tmp_path):
-    return tmp_path / "runs.db"
-
-
-@pytest.fixture
-def connect(address):
-    with ExitStack() as stack:
-        yield lambda write=True: stack.enter_context(open_store(address, write=write))
-
-
-@pytest.fixture
-def store(connect):
-    return connect()
 
 
 def test_what_was_committed_outlives_its_host(store, connect):
@@ -194,11 +177,13 @@ def test_letters_reach_the_coordinator_until_consumed(store, connect):
     assert sender.letters() == [Letter(second, "s", b"")]
 
 
-def test_changed_reports_the_commits_of_others_once(store, connect):
+def test_changed_reports_the_commits_of_others(store, connect):
     reader = connect(write=False)
-    assert not reader.changed()
+    eventually(lambda: not reader.changed())
     store.commit([start("r")])
-    assert [store.changed(), reader.changed(), reader.changed()] == [False, True, False]
+    eventually(reader.changed)
+    if not store.remote:
+        assert [store.changed(), reader.changed()] == [False, False]
 
 
 def test_ledger_updates_are_atomic(store, connect):

@@ -83,8 +83,8 @@ def test_a_file_that_we_cannot_read_is_left_alone(path, make, message, write):
         ("no/runs.db", True, "folder does not exist"),
         ("x" * 300, True, "too long"),
         (":memory:", True, "always a file"),
-        ("postgresql://me:hunter2@db/runs", True, "not supported"),
-        (Path("postgresql://me:hunter2@db/runs"), False, "not supported"),
+        ("mysql://me:hunter2@db/runs", True, "not supported"),
+        (Path("postgresql://me:hunter2@db/runs"), False, "malformed"),
     ],
 )
 def test_a_wrong_address_creates_nothing(tmp_path, monkeypatch, name, write, message):
@@ -184,7 +184,7 @@ def test_a_flipped_bit_or_a_cut_is_never_misread(path):
     with open_store(path) as store:
         answers = [ask(store) for ask in questions]
     original, rng, noticed = path.read_bytes(), random.Random(0), 0
-    used = [offset for offset, byte in enumerate(original) if byte not in b"\0." or offset % 2048 < 12]
+    used = [offset for offset, byte in enumerate(original) if byte not in b"\0." or offset % 4096 < 12]
     for trial in range(int(os.environ.get("STREAMGRAPH_FLIPS", 700))):
         damaged = bytearray(original)
         damaged[rng.choice(used)] ^= 1 << rng.randrange(8)

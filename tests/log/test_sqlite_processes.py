@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from log.log_helpers import frame, ids, start, step
 
-from streamgraph.log import _database, open_store
+from streamgraph.log import _sqlite, open_store
 from streamgraph.vocabulary.errors import StoreError
 
 PRELUDE = """
@@ -159,7 +159,7 @@ def test_nobody_can_commit_during_a_checkpoint(path, monkeypatch):
 
 
 def test_a_lock_held_elsewhere_stops_only_writes_and_only_while_it_lasts(path, spawn, monkeypatch):
-    monkeypatch.setattr(_database, "LOCK_TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(_sqlite, "LOCK_TIMEOUT_SECONDS", 0.2)
     with open_store(path, write=True) as store:
         holder = spawn("import sqlite3; db = sqlite3.connect(path); db.execute('BEGIN IMMEDIATE'); input('ready\\n')")
         holder.stdout.readline()

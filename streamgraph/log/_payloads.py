@@ -1,0 +1,109 @@
+"""Payloads as rows: whole, or as a delta against a payload that the same run stored shortly before.
+
+A digest is always that of the full content, and a row's base is older than the row. A payload is stored whole once the
+rows that lead to it would come to more than twice its size, so reading it costs in proportion to that size.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection
+from hashlib import sha256
+from typing import NamedTuple
+
+import msgspec
+
+from streamgraph.log._database import Database, Payload
+from streamgraph.log._deltas import PROBE_BYTES, Piece, difference, restore
+from streamgraph.vocabulary.errors import StoreError
+
+SMALLEST_BYTES = 1536  # Of a payload for which a base is worth looking for.
+ROW_BYTES = 128  # What one more row in a chain is taken to cost its reader.
+MEMORY_BYTES = 16 << 20
+
+_OFFSETS = [int(64 * 2 ** (step / 4)) for step in range(100)]
+_LATEST = b""
+_decode_delta = msgspec.msgpack.Decoder(list[Piece]).decode
+
+
+class _Base(NamedTuple):
+    digest: bytes
+    content: bytes
+    chain_bytes: int
+
+
+class Packer:
+    """Chooses bases. It remembers each run's recent payloads by samples at fixed offsets, which growth leaves alone."""
+
+    def __init__(self) -> None:
+        # Two generations: when the younger is full, the older is dropped.
+        self._young: dict[str, dict[bytes, _Base]] = {}
+        self._old: dict[str, dict[bytes, _Base]] = {}
+        self._young_bytes = 0
+
+    def pack(self, run: str, digest: bytes, content: bytes) -> Payload | None:
+        """The row to store, or `None` if the run has just stored it. If it is then not committed, `forget` the run."""
+        if sha256(content).digest() != digest:
+            raise StoreError(f"a payload does not have the SHA-256 digest {digest.hex()}, so nothing was committed.")
+        row, chain_bytes = Payload(digest, None, content), len(content)
+        if len(content) < SMALLEST_BYTES:
+            return row
+        offsets = _OFFSETS[: bisect_right(_OFFSETS, len(content) - PROBE_BYTES)]
+        samples = [_LATEST, *(content[offset : offset + PROBE_BYTES] for offset in offsets)]
+        if base := self._likeliest(run, samples):
+            if base.digest == digest:
+                return None
+            delta = msgspec.msgpack.encode(difference(base.content, content))
+            longer = base.chain_bytes + len(delta) + ROW_BYTES
+            if len(delta) <= len(content) * 3 // 4 and longer <= 2 * len(content):
+                row, chain_bytes = Payload(digest, base.digest, delta), longer
+        if self._young_bytes > MEMORY_BYTES:
+            self._old, self._young, self._young_bytes = self._young, {}, 0
+        self._young.setdefault(run, {}).update(dict.fromkeys(samples, _Base(digest, content, chain_bytes)))
+        self._young_bytes += len(content) + ROW_BYTES * len(samples)
+        return row
+
+    def forget(self, run: str) -> None:
+        self._young.pop(run, None)
+        self._old.pop(run, None)
+
+    def _likeliest(self, run: str, samples: list[bytes]) -> _Base | None:
+        """The payload that agrees with the furthest sample, or else the latest."""
+        young, old = self._young.get(run, {}), self._old.get(run, {})
+        return next((base for sample in reversed(samples) if (base := young.get(sample) or old.get(sample))), None)
+
+
+def read_payload(db: Database, digest: bytes) -> bytes:
+    # One statement, so one state. UNION ends a circle that damage has made.
+    rows = db.rows(
+        "WITH RECURSIVE chain (digest, base) AS ("
+        " SELECT digest, base FROM blobs WHERE digest = ? UNION"
+        " SELECT blobs.digest, blobs.base FROM chain JOIN blobs ON blobs.digest = chain.base)"
+        " SELECT digest, base, (SELECT content FROM blobs WHERE blobs.digest = chain.digest) FROM chain",
+        digest,
+    )
+    unread = {name: (base, content) for name, base, content in rows if isinstance(content, bytes)}
+    deltas, wanted = [], digest
+    try:
+        while (row := unread.pop(wanted))[0] is not None:
+            wanted = row[0]
+            deltas.append(_decode_delta(row[1]))
+        content = restore(row[1], deltas[::-1]) if deltas else row[1]
+    except (KeyError, msgspec.DecodeError):
+        content = None
+    if content is None or sha256(content).digest() != digest:
+        raise db.damaged(f"payload {digest.hex()} is missing or altered")
+    return content
+
+
+def unlink_payloads(db: Database, runs: Collection[int]) -> None:
+    """Erase the payloads that only these runs link. One that stays and rests on them is first stored whole."""
+    own = "SELECT blob FROM links WHERE run = ?1 AND NOT EXISTS ("
+    own += "SELECT 1 FROM links AS other WHERE other.blob = links.blob AND other.run != ?1)"
+    for run in runs:
+        for (digest,) in db.rows(
+            "SELECT child.digest FROM blobs CROSS JOIN blobs AS child"
+            f" WHERE blobs.number IN ({own}) AND child.base = blobs.digest AND child.number NOT IN ({own})",
+            run,
+        ):
+            db.rows("UPDATE blobs SET base = NULL, content = ? WHERE digest = ?", read_payload(db, digest), digest)
+        db.rows(f"DELETE FROM blobs WHERE number IN ({own})", run)
+        db.rows("DELETE FROM links WHERE run = ?", run)

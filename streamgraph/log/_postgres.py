@@ -1,0 +1,212 @@
+"""A schema in PostgreSQL, shared among machines: setting it up, and writes that take effect exactly once.
+
+A commit is one statement and one round trip. Readers follow one run's consecutive keys, which only its coordinator
+writes, one commit after another, so the order in which other transactions commit cannot make them skip a record.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from streamgraph.log._contract import Patience, Standing
+from streamgraph.log._database import Database, Entry, Payload
+from streamgraph.log._format import Columns
+from streamgraph.log._postgres_link import Collision, Link, Server, as_parameters, searchable
+from streamgraph.log._postgres_pulse import Pulse
+from streamgraph.log._postgres_schema import SCHEMA, VERSION
+from streamgraph.vocabulary.errors import LeaseLost, StoreAway, StoreError
+
+T = TypeVar("T")
+
+MAX_CELLS = 1000
+
+
+class Postgres(Database):
+    remote = True
+    for_update = " FOR UPDATE"
+
+    def __init__(self, url: str, *, write: bool, patience: Patience | None) -> None:
+        self._server = server = Server(url)
+        self.name = server.name
+        self._link = Link(server)
+        self._patience: Patience | None = None
+        self._in_transaction = False
+        self._serials, self._acknowledged = count(1), 0
+        self._pulse: Pulse | None = None
+        try:
+            self._prepare(write)
+            if write:
+                self._pulse = Pulse(server, join=True)
+                self.host = self._pulse.host
+        except BaseException:
+            self._link.close()
+            raise
+        self._patience = patience
+
+    def rows(self, query: str, *parameters: object) -> list[Any]:
+        def ask() -> list[Any]:
+            return self._link.rows(query, *as_parameters(parameters))
+
+        return ask() if self._in_transaction else self._persist(ask)
+
+    def cells(self, keys: range, most_bytes: int) -> list[object]:
+        rows = self.rows(
+            "SELECT cell FROM ("
+            " SELECT key, cell, sum(length(cell)) OVER (ORDER BY key) - length(cell) AS before"
+            f" FROM frames WHERE key >= ? AND key < ? ORDER BY key LIMIT {MAX_CELLS}"
+            ") AS first WHERE before <= ? ORDER BY key",
+            *(keys.start, keys.stop, most_bytes),
+        )
+        return [cell for (cell,) in rows]
+
+    def write(self, entries: Sequence[Entry]) -> set[str]:
+        # Of two rows for one payload the earlier counts, since the later may rest on something that rests on it.
+        first: dict[bytes, Payload] = {row.digest: row for entry in entries[::-1] for row in entry.payloads[::-1]}
+        payloads = [[first[digest][column] for digest in sorted(first)] for column in range(3)]
+        entries = sorted(entries, key=lambda entry: entry.run)
+        document = msgspec.json.encode([_as_sent(entry) for entry in entries]).decode()
+
+        def send(serial: int) -> set[str]:
+            [(verdict, stale)] = self._link.rows(
+                "SELECT * FROM append(?, ?, ?, ?::text::jsonb, ?::bytea[], ?::bytea[], ?::bytea[])",
+                *(self.host, self._acknowledged, serial, document, *payloads),
+            )
+            self._heed(verdict)
+            if not stale:
+                self._acknowledged = serial
+            return {entries[index].run for index in stale}
+
+        return self._once(send)
+
+    def transact(self, work: Callable[[], T], exclusive: str | None = None) -> T:
+        outcomes: list[T] = []
+
+        def attempt(serial: int) -> T:
+            with self._transaction():
+                self._heed(verdict := self.value("SELECT enter(?, ?, ?)", self.host, self._acknowledged, serial))
+                if verdict == "new":
+                    if exclusive:
+                        self.rows(f"SELECT pg_advisory_xact_lock('{exclusive}'::regclass::oid::bigint)")
+                    outcomes.append(work())
+            self._acknowledged = serial
+            return outcomes[-1]
+
+        return self._once(attempt)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"):
+            yield
+
+    def live_hosts(self) -> set[str]:
+        # A write acts on what it sees, so for a write only those are dead who have been struck off.
+        writing = self._in_transaction and bool(self.host)
+        return {host for (host,) in self.rows("SELECT id FROM hosts WHERE ? OR expires > now()", writing)}
+
+    def standing(self) -> Standing:
+        return self._pulse.standing() if self._pulse else "live"
+
+    def changed(self) -> bool:
+        pulse = self._pulse = self._pulse or Pulse(self._server, join=False)
+        if heard := pulse.heard:
+            pulse.heard = False
+        return heard
+
+    def close(self) -> None:
+        self._link.close()
+        if self._pulse:
+            self._pulse.stop()
+
+    def _prepare(self, write: bool) -> None:
+        if self._exists():
+            return
+        if not write:
+            raise StoreError(f"there is no store at {self.name}. Check the URL, or start a run to create it.")
+        with self._transaction():
+            self.rows("SELECT pg_advisory_xact_lock(hashtext('streamgraph'), hashtext(?))::text", self._server.schema)
+            if not self._exists():
+                # Even with IF NOT EXISTS, this would take a right that a schema's owner need not have.
+                if not self.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", self._server.schema):
+                    self.rows(f'CREATE SCHEMA "{self._server.schema}"')
+                self.rows(f'SET search_path = "{self._server.schema}"; {SCHEMA}')
+
+    def _exists(self) -> bool:
+        """Tell a schema with nothing in it from a store that we can read. Raise for anything else."""
+        schema = self._server.schema
+        tables = self.rows(
+            "SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE nspname = ?",
+            schema,
+        )
+        if tables:
+            if ("streamgraph_format",) not in tables:
+                raise StoreError(
+                    f"the schema {schema} of {self.name} is not a streamgraph store, and was left as it is. "
+                    "Name another with ?schema=NAME."
+                )
+            self.check_format(self.value(f'SELECT version FROM "{schema}".streamgraph_format') or 0, VERSION)
+        return bool(tables)
+
+    @contextmanager
+    def _transaction(self, begin: str | None = None) -> Iterator[None]:
+        # By default, the server ends it if this process freezes while it holds locks.
+        limit_ms = round(self._server.lease_seconds * 500)
+        self._link.rows(begin or f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {limit_ms}")
+        self._in_transaction = True
+        try:
+            yield
+            self._link.rows("COMMIT")
+        except BaseException:
+            if self._link.connected:
+                with suppress(StoreError):
+                    self._link.rows("ROLLBACK")
+            raise
+        finally:
+            self._in_transaction = False
+
+    def _once(self, write: Callable[[int], T]) -> T:
+        """Send a write under one serial number until there is an answer."""
+        self.require_writer()
+        assert self._pulse
+        if self._pulse.lost:
+            self._heed("lost")
+        serial = next(self._serials)
+        try:
+            outcome = self._persist(lambda: write(serial))
+        except (StoreAway, KeyboardInterrupt):
+            self._pulse.lost = True  # It may yet take effect, so this host no longer knows where its runs end.
+            raise
+        self._pulse.wrote = True
+        return outcome
+
+    def _persist(self, attempt: Callable[[], T]) -> T:
+        failures = 0
+        while True:
+            try:
+                return attempt()
+            except Collision:
+                continue
+            except StoreAway as error:
+                failures += 1  # The first may only mean that an idle connection had been cut.
+                if failures > 1 and not (self._patience and self._patience(error)):
+                    raise
+
+    def _heed(self, verdict: str) -> None:
+        if verdict == "lost":
+            assert self._pulse
+            self._pulse.lost = True
+            raise LeaseLost(f"this process has lost its lease on the store {self.name}. Open the store again.")
+
+
+def _as_sent(entry: Entry) -> Entry:
+    """The payloads' contents travel apart, as they are."""
+    sent = replace(
+        entry, run=searchable(entry.run), payloads=[Payload(row.digest, None, b"") for row in entry.payloads]
+    )
+    if columns := entry.columns:
+        sent.columns = Columns(*as_parameters(columns))
+        sent.labels = [(searchable(name), searchable(value)) for name, value in entry.labels]
+    return sent

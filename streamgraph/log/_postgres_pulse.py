@@ -1,0 +1,117 @@
+"""A thread with a connection of its own, which renews a host's lease and passes news among hosts.
+
+The lease runs on the server's clock. The host counts it from before it asked, so it is in doubt before anyone else can
+take it for dead. A lease that has run out can still be renewed until another host strikes it off, so an outage that
+hits all hosts alike costs none of them anything.
+
+News is a hint: every renewal counts as news too. It is sent from here, a little after the commit, since a transaction
+that notifies holds a lock for the whole server while it syncs.
+"""
+
+import os
+import secrets
+import threading
+import time
+from contextlib import suppress
+
+from streamgraph.log._contract import Standing
+from streamgraph.log._postgres_link import Link, Server
+from streamgraph.vocabulary.errors import StoreError
+
+RENEWALS_PER_LEASE = 6
+NEWS_SECONDS = 0.02
+RECONNECT_SECONDS = 0.1
+FAREWELL_SECONDS = 2.0
+
+
+class Pulse:
+    host = ""
+    lost = False
+    wrote = False  # There is news for the others.
+    heard = False
+
+    def __init__(self, server: Server, *, join: bool) -> None:
+        self._server = server
+        self._link = Link(server)
+        self._stopping = threading.Event()
+        self._renewed = _clocks()
+        if join:
+            self._join()
+        self._thread = threading.Thread(target=self._beat, name="streamgraph-pulse", daemon=True)
+        self._thread.start()
+
+    def standing(self) -> Standing:
+        if self.lost:
+            return "lost"
+        steady, wall = self._renewed  # A steady clock may stand still while the machine sleeps.
+        age = max(time.monotonic() - steady, time.time() - wall)
+        return "live" if age < self._server.lease_seconds * (1 - 1 / RENEWALS_PER_LEASE) else "unsure"
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(FAREWELL_SECONDS)
+
+    def _join(self) -> None:
+        host = f"{os.getpid()}-{secrets.token_hex(6)}"
+        try:
+            self._link.rows(
+                "WITH joined AS (INSERT INTO hosts VALUES (?1, now(), now() + ?2 * interval '1 s'))"
+                " INSERT INTO serials VALUES (?1, 0)",
+                *(host, self._server.lease_seconds),
+            )
+        except BaseException:
+            self._link.close()
+            raise
+        self.host, self.wrote = host, True
+
+    def _beat(self) -> None:
+        link, due = self._link, 0.0
+        while not (self._stopping.is_set() or self.lost):
+            try:
+                if fresh := not (link.connected and due):
+                    link.rows(f'LISTEN "{self._server.schema}"')
+                if fresh or time.monotonic() >= due:
+                    if self.host:
+                        self._renew(after_outage=fresh and due > 0)
+                    self.heard, due = True, time.monotonic() + self._server.lease_seconds / RENEWALS_PER_LEASE
+                if self.wrote:
+                    self._notify()
+                if set(link.notifications(NEWS_SECONDS)) - {self.host}:
+                    self.heard = True
+            except StoreError:  # Whoever uses the store meets the same fault, and reports it.
+                link.drop()
+                self._stopping.wait(RECONNECT_SECONDS)
+        if self.host:
+            with suppress(StoreError):  # Then the lease runs out by itself.
+                link.rows("DELETE FROM hosts WHERE id = ?", self.host)
+                self._notify()
+        link.close()
+
+    def _renew(self, *, after_outage: bool) -> None:
+        asked, link, seconds = _clocks(), self._link, self._server.lease_seconds
+        if after_outage:  # Those who were alive when it began get time to come back too.
+            link.rows(
+                "UPDATE hosts SET expires = greatest(expires, now() + ?2 * interval '0.5 s') WHERE id IN ("
+                " SELECT id FROM hosts WHERE id != ?1 AND expires > (SELECT renewed FROM hosts WHERE id = ?1)"
+                " FOR NO KEY UPDATE SKIP LOCKED)",
+                *(self.host, seconds),
+            )
+        if link.rows(
+            "UPDATE hosts SET renewed = now(), expires = now() + ? * interval '1 s' WHERE id = ? RETURNING 1",
+            *(seconds, self.host),
+        ):
+            self._renewed = asked
+        else:
+            self.lost = True
+
+    def _notify(self) -> None:
+        self.wrote = False
+        self._link.rows(
+            "SELECT set_config('synchronous_commit', 'off', true), pg_notify(?, ?)::text",
+            self._server.schema,
+            self.host,
+        )
+
+
+def _clocks() -> tuple[float, float]:
+    return time.monotonic(), time.time()

@@ -1,0 +1,130 @@
+"""The PostgreSQL format: the tables that SQLite has, the hosts' leases, and the functions that write.
+
+Every write of a host has a serial number, stored in the same transaction. A write that is sent again, because its
+answer was lost, finds its number there and does nothing.
+"""
+
+from streamgraph.log._format import KEYS_PER_RUN
+
+VERSION = 1
+
+SCHEMA = f"""
+CREATE TABLE streamgraph_format (version integer NOT NULL);
+INSERT INTO streamgraph_format VALUES ({VERSION});
+CREATE TABLE runs (
+    number bigint GENERATED ALWAYS AS IDENTITY (MAXVALUE 2147483646) PRIMARY KEY, id text COLLATE "C" UNIQUE,
+    graph text COLLATE "C", owner text COLLATE "C", created float8,
+    status text COLLATE "C", holder text COLLATE "C", archived boolean, cell bytea
+);
+CREATE INDEX runs_by_age ON runs (created);
+CREATE INDEX runs_by_status ON runs (status, created);
+CREATE INDEX runs_by_owner ON runs (owner, created) WHERE owner IS NOT NULL;
+CREATE INDEX runs_by_holder ON runs (graph, holder) WHERE holder IS NOT NULL;
+CREATE TABLE labels (name text COLLATE "C", value text COLLATE "C", run bigint, PRIMARY KEY (name, value, run));
+CREATE TABLE frames (key bigint PRIMARY KEY, cell bytea);
+CREATE TABLE blobs (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, digest bytea UNIQUE, base bytea, content bytea
+);
+CREATE INDEX blobs_by_base ON blobs USING hash (base) WHERE base IS NOT NULL;
+CREATE TABLE links (run bigint, blob bigint, PRIMARY KEY (run, blob));
+CREATE INDEX links_by_blob ON links (blob);
+CREATE TABLE letters (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, run bigint, cell bytea);
+CREATE INDEX letters_by_run ON letters (run);
+CREATE TABLE ledger (one integer PRIMARY KEY, cell bytea);
+CREATE TABLE hosts (id text PRIMARY KEY, renewed timestamptz NOT NULL, expires timestamptz NOT NULL);
+-- Apart from the lease, so that a long write does not hold up its renewal.
+CREATE TABLE serials (host text PRIMARY KEY REFERENCES hosts ON DELETE CASCADE, serial bigint NOT NULL);
+
+-- Whether a write is 'new', is 'done' already, or comes from a host that is 'lost'. The lock makes it wait for an
+-- earlier try that is still running. A server that has forgotten a write that it acknowledged has lost the host too.
+CREATE FUNCTION judge(writer text, acknowledged bigint, this bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    latest bigint;
+BEGIN
+    SELECT serial INTO latest FROM serials WHERE host = writer FOR UPDATE;
+    RETURN CASE WHEN latest >= this THEN 'done' WHEN latest >= acknowledged THEN 'new' ELSE 'lost' END;
+END $$;
+
+-- Opens any write but a commit. It strikes off the hosts whose leases have run out, which none can then renew.
+CREATE FUNCTION enter(writer text, acknowledged bigint, this bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    verdict text := judge(writer, acknowledged, this);
+BEGIN
+    IF verdict = 'new' THEN
+        UPDATE serials SET serial = this WHERE host = writer;
+        DELETE FROM hosts WHERE expires < now() AND EXISTS (SELECT FROM hosts WHERE id = writer AND expires > now());
+    END IF;
+    RETURN verdict;
+END $$;
+
+-- A whole commit. Runs and payloads come sorted, so that two commits take their locks in the same order.
+CREATE FUNCTION append(
+    writer text, acknowledged bigint, this bigint, entries jsonb, digests bytea[], bases bytea[], contents bytea[],
+    OUT verdict text, OUT stale integer[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    entry jsonb;
+    own jsonb;
+    found_cell bytea;
+    run_number bigint;
+    numbers bigint[] := '{{}}';
+    place integer := 0;
+BEGIN
+    verdict := judge(writer, acknowledged, this);
+    stale := '{{}}';
+    IF verdict <> 'new' THEN
+        RETURN;
+    END IF;
+    IF cardinality(digests) > 0 THEN  -- A deletion must not take a payload that this is about to link.
+        PERFORM pg_advisory_xact_lock_shared('blobs'::regclass::oid::bigint);
+    END IF;
+    FOR entry IN SELECT jsonb_array_elements(entries) LOOP
+        SELECT number, coalesce(cell, '') INTO run_number, found_cell FROM runs WHERE id = entry->>'run' FOR UPDATE;
+        IF found_cell IS DISTINCT FROM decode(entry->>'expected', 'base64') THEN
+            stale := stale || cardinality(numbers);
+        END IF;
+        numbers := array_append(numbers, run_number);
+    END LOOP;
+    IF cardinality(stale) > 0 THEN
+        RETURN;
+    END IF;
+    UPDATE serials SET serial = this WHERE host = writer;
+    IF cardinality(digests) > 0 THEN
+        -- This mends a damaged copy, which a new run must not inherit.
+        UPDATE blobs SET content = sent.content FROM unnest(digests, bases, contents) AS sent (digest, base, content)
+        WHERE blobs.digest = sent.digest AND blobs.base IS NOT DISTINCT FROM sent.base
+            AND blobs.content IS DISTINCT FROM sent.content;
+        INSERT INTO blobs (digest, base, content) SELECT * FROM unnest(digests, bases, contents) ON CONFLICT DO NOTHING;
+    END IF;
+    FOR entry IN SELECT jsonb_array_elements(entries) LOOP
+        place := place + 1;
+        run_number := numbers[place];
+        own := entry->'columns';
+        IF run_number IS NULL THEN
+            INSERT INTO runs (id, graph, owner, created, status, holder, archived, cell) VALUES (
+                entry->>'run', own->>0, own->>1, (own->>2)::float8, own->>3, own->>4, (own->>5)::boolean,
+                decode(own->>6, 'base64')
+            ) ON CONFLICT DO NOTHING RETURNING number INTO run_number;
+            IF NOT FOUND THEN
+                RAISE serialization_failure USING MESSAGE = 'both create the same run';
+            END IF;
+            INSERT INTO labels SELECT it->>0, it->>1, run_number FROM jsonb_array_elements(entry->'labels') AS it;
+        ELSIF own <> 'null' THEN
+            UPDATE runs SET status = own->>3, holder = own->>4, cell = decode(own->>6, 'base64')
+            WHERE number = run_number;
+            DELETE FROM letters WHERE run = run_number AND own->>4 IS NULL;
+        END IF;
+        INSERT INTO frames
+        SELECT run_number * {KEYS_PER_RUN} + (entry->>'index')::bigint + nth - 1, decode(sealed, 'base64')
+        FROM jsonb_array_elements_text(entry->'cells') WITH ORDINALITY AS cells (sealed, nth)
+        ON CONFLICT (key) DO UPDATE SET cell = excluded.cell;
+        IF entry->'payloads' <> '[]' THEN
+            INSERT INTO links SELECT run_number, (SELECT number FROM blobs WHERE digest = decode(it->>0, 'base64'))
+            FROM jsonb_array_elements(entry->'payloads') AS it ON CONFLICT DO NOTHING;
+        END IF;
+        IF entry->'letters' <> '[]' THEN
+            DELETE FROM letters WHERE run = run_number AND entry->'letters' @> to_jsonb(id);
+        END IF;
+    END LOOP;
+END $$;
+"""

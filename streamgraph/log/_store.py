@@ -1,0 +1,217 @@
+"""The store contract, over the tables that both kinds of database have."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from streamgraph.log._commit import Committer
+from streamgraph.log._contract import Append, Frame, Letter, RunInfo, Standing, Store
+from streamgraph.log._database import Database
+from streamgraph.log._format import DOCUMENT, RUN, frame_keys
+from streamgraph.log._frames import Frames
+from streamgraph.log._payloads import read_payload, unlink_payloads
+from streamgraph.log._runs import Row, Runs
+from streamgraph.vocabulary.errors import RunNotFound, StoreDamaged, StoreError
+
+_LETTERS = "SELECT letters.id, letters.cell, runs.cell FROM letters CROSS JOIN runs WHERE number = run"
+
+
+class SqlStore(Store):
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._runs = Runs(db)
+        self._committer = Committer(db, self._runs)
+        self.host, self.remote = db.host, db.remote
+
+    def commit(self, appends: Sequence[Append]) -> set[str]:
+        return self._committer.commit(appends)
+
+    def claim(self, run: str) -> int | None:
+        def take() -> int | None:
+            row = self._to_change(run)
+            holder = row.info.coordinator
+            if row.info.ended is not None or (holder not in (None, self.host) and holder in self.live_hosts()):
+                return None
+            row.info.epoch += 1
+            row.info.coordinator, row.info.parked = self.host, None
+            self._update(row)
+            return row.info.epoch
+
+        return self._db.transact(take)
+
+    def release(self, run: str, epoch: int, parked: str | None = None) -> None:
+        def let_go() -> None:
+            row = self._to_change(run)
+            if (row.info.coordinator, row.info.epoch) == (self.host, epoch):
+                row.info.coordinator, row.info.parked = None, parked
+                self._update(row)
+
+        self._db.transact(let_go)
+
+    def info(self, run: str) -> RunInfo:
+        return self._without_dead_hosts([self._runs.find(run).info])[0]
+
+    def runs(
+        self,
+        *,
+        status: str | None = None,
+        owner: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        archived: bool | None = False,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        columns = {"status": status, "owner": owner, "archived": archived}
+        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, limit))
+
+    def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
+        # The second look at the hosts spares the runs of one that arrived after the first.
+        unheld = self._without_dead_hosts(self._runs.unheld(graphs, self.live_hosts()))
+        orphans = (info for info in unheld if info.coordinator is None and not info.imported)
+        return sorted(orphans, key=lambda info: info.created)
+
+    def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
+        try:
+            yield from Frames(self._db, self._runs.find(run)).read(after)
+        except StoreDamaged:
+            self._runs.find(run)  # A run that was deleted meanwhile is not found, rather than damaged.
+            raise
+
+    def blob(self, digest: bytes) -> bytes:
+        return read_payload(self._db, digest)
+
+    def post(self, run: str, body: bytes) -> int:
+        def leave() -> int:
+            number, info, _ = self._to_change(run)
+            cell = DOCUMENT.seal(body, run) if info.ended is None else None
+            letter: int = self._db.value("INSERT INTO letters (run, cell) VALUES (?, ?) RETURNING id", number, cell)
+            if cell is None:  # The row was only there to use up an id.
+                self._db.rows("DELETE FROM letters WHERE id = ?", letter)
+            return letter
+
+        return self._db.transact(leave)
+
+    def letters(self) -> list[Letter]:
+        # A damaged letter is left for `verify` to report. Raising here would block every other run's controls.
+        rows = self._db.rows(f"{_LETTERS} AND holder = ? ORDER BY letters.id", self.host)
+        return [letter for row in rows if (letter := _letter(*row))]
+
+    def pending(self, letter: int) -> bool:
+        return bool(self._db.rows("SELECT 1 FROM letters WHERE id = ?", letter))
+
+    def changed(self) -> bool:
+        return self._db.changed()
+
+    def standing(self) -> Standing:
+        return self._db.standing()
+
+    def ledger(self) -> bytes | None:
+        for (cell,) in self._db.rows("SELECT cell FROM ledger"):
+            if (document := DOCUMENT.unseal(cell)) is None:
+                raise self._db.damaged("the ledger of shared pools does not match its checksum")
+            return document
+        return None
+
+    def update_ledger(self, change: Callable[[bytes | None, set[str]], bytes | None]) -> None:
+        def update() -> None:
+            if (document := change(self.ledger(), self.live_hosts())) is not None:
+                self._db.rows(
+                    "INSERT INTO ledger VALUES (1, ?) ON CONFLICT (one) DO UPDATE SET cell = excluded.cell",
+                    DOCUMENT.seal(document),
+                )
+
+        self._db.transact(update, "ledger")
+
+    def live_hosts(self) -> set[str]:
+        return self._db.live_hosts()
+
+    def archive(self, runs: Collection[str]) -> None:
+        def hide() -> None:
+            for row in map(self._to_change, sorted(runs)):
+                row.info.archived = True
+                self._update(row)
+
+        self._db.transact(hide)
+
+    def delete(self, runs: Collection[str]) -> None:
+        def erase() -> None:
+            rows = [self._to_change(run) for run in dict.fromkeys(runs)]
+            for row in rows:
+                if row.info.imported and row.info.coordinator in self.live_hosts():
+                    raise StoreError(f"run {row.info.id!r} is being imported, so nothing was deleted.")
+                if row.info.ended is None and not row.info.imported:
+                    raise StoreError(f"run {row.info.id!r} has not ended, so nothing was deleted. Stop it first.")
+                keys = frame_keys(row.number)
+                self._db.rows("DELETE FROM frames WHERE key >= ? AND key < ?", keys.start, keys.stop)
+                self._runs.delete(row)
+            unlink_payloads(self._db, [row.number for row in rows])
+
+        if not runs:
+            return
+        self._db.transact(erase, "blobs")
+        try:
+            self._db.scrub()
+        except StoreError as error:
+            raise StoreError(f"the runs were deleted, but traces stay until the next deletion: {error}") from error
+
+    def verify(self) -> list[str]:
+        problems: list[str] = []
+
+        @contextmanager
+        def noting() -> Iterator[None]:
+            try:
+                yield
+            except (StoreDamaged, RunNotFound) as error:
+                problems.append(str(error))
+
+        def note(what: str) -> None:
+            problems.append(str(self._db.damaged(what)))
+
+        # One snapshot, or a run that is deleted meanwhile would look like damage.
+        with noting(), self._db.snapshot():
+            with noting():
+                for fault in self._db.faults():
+                    note(fault)
+            with noting():
+                for info in self.runs(archived=None):
+                    with noting():
+                        deque(self.frames(info.id), maxlen=0)
+                        if not self._runs.is_searchable(info.id):
+                            note(f"searches may miss run {info.id!r}")
+            with noting():
+                for (digest,) in self._db.rows("SELECT digest FROM blobs"):
+                    with noting():
+                        self.blob(digest if isinstance(digest, bytes) else b"")
+            with noting():
+                if lost := self._db.value(
+                    "SELECT count(*) FROM links WHERE NOT EXISTS (SELECT 1 FROM blobs WHERE number = links.blob)"
+                ):
+                    note(f"{lost} of the payloads that runs refer to are missing")
+                for row in self._db.rows(_LETTERS):
+                    if not _letter(*row):
+                        note(f"letter {row[0]} does not match its checksum")
+            self.ledger()
+        return list(dict.fromkeys(problems))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _to_change(self, run: str) -> Row:
+        return self._runs.find(run, to_change=True)
+
+    def _update(self, row: Row) -> None:
+        self._runs.update(row)
+        self._committer.forget(row.info.id)
+
+    def _without_dead_hosts(self, infos: list[RunInfo]) -> list[RunInfo]:
+        if held := [info for info in infos if info.coordinator]:
+            live = self.live_hosts()
+            for info in held:
+                if info.coordinator not in live:
+                    info.coordinator = None
+        return infos
+
+
+def _letter(number: int, cell: object, run_cell: object) -> Letter | None:
+    if (info := RUN.unseal(run_cell)) and (body := DOCUMENT.unseal(cell, info.id)) is not None:
+        return Letter(number, info.id, body)
+    return None
