@@ -1,7 +1,7 @@
 """A catalog file: the agents, pools and workspaces that let a plan run with no Python.
 
 A catalog is trusted as code is, for it names programs and functions. It holds no keys, only the names of variables.
-Loading reports every fault in the file at once. What an agent needs of the machine is checked when a plan uses it.
+Loading reports the file's faults with their lines. What an agent needs of the machine is checked when a plan uses it.
 """
 
 import os

@@ -6,6 +6,7 @@ with it, and repeat no model call or tool that has finished.
 
 import asyncio
 import contextlib
+import re
 import traceback
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextvars import ContextVar
@@ -43,6 +44,7 @@ __all__ = ["AgentFailed", "Price", "PydanticAgent", "current_context"]
 
 MAX_COOLDOWN_SECONDS = 60  # When the provider does not say how long to wait.
 
+_CAPS = {"request_limit": "max_steps", "tool_calls_limit": "max_tool_calls", "total_tokens_limit": "max_tokens"}
 _current: ContextVar[Context] = ContextVar("streamgraph_context")
 
 
@@ -151,7 +153,7 @@ class PydanticAgent(Runtime):
             self._workspace(ctx, conversation, keys) as workspace,
             self.agent.iter(
                 prompt_for(ctx, inputs, self._prompt_limit),
-                output_type=output and output.type,
+                output_type=output.type if output else None,
                 conversation_id=ctx.runtime_id,
                 model=None if self._model is self.agent.model else self._model,
                 deps=ctx.deps,
@@ -235,7 +237,7 @@ def _translated(error: Exception, attempt: int) -> Exception:
         each for each in causes if isinstance(each, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
     ]
     if len(busy) == len(causes):
-        asked = [each.retry_after for each in busy if each.retry_after is not None]
+        asked = [seconds for each in busy if (seconds := _retry_after(each)) is not None]
         return RetryAfter(min(asked, default=min(2 ** (attempt - 1), MAX_COOLDOWN_SECONDS)))
     if isinstance(error, exceptions.UsageLimitExceeded):
         message = error.message.partition(". Consider")[0]
@@ -251,7 +253,10 @@ def _translated(error: Exception, attempt: int) -> Exception:
     return error
 
 
-_CAPS = {"request_limit": "max_steps", "tool_calls_limit": "max_tool_calls", "total_tokens_limit": "max_tokens"}
+def _retry_after(error: exceptions.ModelAPIError) -> float | None:
+    """The SDK reads only whole seconds and dates, as HTTP has it, but providers send fractions too."""
+    header = (getattr(error, "headers", None) or {}).get("retry-after", "")
+    return float(header) if re.fullmatch(r"\d{1,9}\.\d+", header) else error.retry_after
 
 
 def _text_of(event: object) -> str:

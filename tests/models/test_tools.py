@@ -165,6 +165,25 @@ async def test_an_external_tool_without_a_result_is_not_covered_by_its_siblings(
         assert (await until(run, "OutcomeUnknown")).data["effects"] == ["charge"]
 
 
+async def test_a_failing_tool_neither_cuts_an_effect_short_nor_lets_another_begin(db, serve, tools, done):
+    begun = asyncio.Event()
+
+    async def charge() -> str:
+        begun.set()
+        await asyncio.sleep(0.1)
+        return "charged"
+
+    async def broken() -> str:
+        await begun.wait()
+        raise ValueError("out of order")
+
+    server = serve([Reply(tools=[("charge", {}), ("broken", {}), ("send", {})])])
+    agent = PydanticAgent(Agent(server.model(), tools=[charge, broken, *tools]), tools={"broken": "none"})
+    failure, records = await finish(db, alone(agent))
+    assert "out of order" in str(failure)
+    assert (of(records, "ToolReturned")[-1].payload, done, of(records, "OutcomeUnknown")) == ("charged", [], [])
+
+
 async def test_a_cancel_lets_an_external_tool_finish_and_calls_the_model_no_more(db, serve):
     release = asyncio.Event()
 

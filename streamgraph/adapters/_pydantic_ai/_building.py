@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import pydantic_ai
 from pydantic_ai import AbstractToolset, Agent, RunContext, Tool, UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
@@ -18,6 +19,9 @@ from streamgraph.adapters.pydantic_ai import PydanticAgent, current_context
 from streamgraph.vocabulary.errors import StreamgraphError
 
 _NO_KEY = "none"
+
+# A catalog's user wrote no pydantic-ai code. Its banner would break into their output, and look for updates online.
+pydantic_ai.BANNER_ENABLED = False
 
 
 def build_model(entry: ModelEntry) -> Model:

@@ -62,6 +62,7 @@ class Conversation(AbstractCapability[Any]):
         # from before its effect until its own result is in the journal, and every other tool waits to add its own.
         self._settling = asyncio.Lock()
         self._in_doubt = False
+        self._failing = False
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -177,6 +178,8 @@ class Conversation(AbstractCapability[Any]):
             return await self._call_tool(call, args, handler, external=False)
         async with self._settling:
             self._require_certainty()
+            if self._failing:
+                raise exceptions.ToolFailed("It was not run, as another tool has failed.")
             await self._announce(call)
             await self._ctx.commit_effect(call.tool_name)
             self._in_doubt, inside = True, _inside_effect.set(self)
@@ -206,6 +209,10 @@ class Conversation(AbstractCapability[Any]):
                 await self._ctx.tool_returned(
                     call.tool_name, call.tool_call_id, self._keys.hide(repr(error)), failed=True
                 )
+                if not external:  # The SDK is about to cancel the other tools, and an effect must not be cut short.
+                    self._failing = True
+                    async with self._settling:
+                        self._require_certainty()
             raise
         whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
         stored = _RETURNS.dump_python(whole, mode="json", by_alias=True, exclude_defaults=False)
@@ -219,7 +226,7 @@ class Conversation(AbstractCapability[Any]):
         async with nullcontext() if external else self._settling:
             if not external:
                 self._require_certainty()
-            files = self.folder and await asyncio.to_thread(self.folder.changes)
+            files = await asyncio.to_thread(self.folder.changes) if self.folder else None
             await self.journal.add(Result(self._response, call.tool_call_id, outcome, value, files))
             self._in_doubt = False
 
