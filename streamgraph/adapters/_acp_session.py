@@ -20,6 +20,7 @@ from streamgraph.vocabulary.errors import BadValue
 MAX_REPAIRS = 2
 
 _RESUMED = "You were interrupted. Go on with the task below, and do not repeat what you have already done."
+_AGAIN = "Then give your whole answer again, as only your last message is kept."
 _FRESH_FOLDER = "Your working folder has been reset, so make again any changes that you had made in it."
 
 
@@ -91,7 +92,7 @@ class Session:
         while True:
             advice = [f"Advice on your task: {quote(text)}" for text in await self._ctx.advice()]
             if prompt or advice:
-                answer = await self._turn("\n\n".join(prompt + advice)) or answer
+                answer = await self._turn("\n\n".join(prompt + advice if prompt else [*advice, _AGAIN])) or answer
                 prompt = []
                 continue
             try:

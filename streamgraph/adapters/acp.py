@@ -38,17 +38,17 @@ class Acp(Program):
         check_amount(name, "startup_timeout", startup_timeout)
         self._instructions, self._startup_timeout = instructions, startup_timeout
 
-    def check_ready(self) -> None:
+    def _resolve(self) -> tuple[list[str], dict[str, str]]:
         if not find_spec("acp"):
             raise StreamgraphError(f"agent {self.__name__!r} needs the ACP SDK: pip install 'streamgraph[acp]'")
-        super().check_ready()
+        return super()._resolve()
 
     async def run(self, ctx: Context, *inputs: Any) -> Any:
-        from streamgraph.adapters._acp_session import Session
-
         task = "\n\n".join(filter(None, [self._instructions, prompt_for(ctx, inputs)]))
         alias = _alias_for(ctx)
         async with self._child(ctx, alias) as child:
+            from streamgraph.adapters._acp_session import Session
+
             session = Session(ctx, child, alias or str(child.folder), self._startup_timeout, self._stop_grace)
             return await session.run(task)
 

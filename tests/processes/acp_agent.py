@@ -57,7 +57,7 @@ class Agent:
     def save(self):
         (HOME / f"{self.id}.json").write_text(json.dumps([self.cwd, self.prompts]))
 
-    async def update(self, kind, **fields):
+    async def update(self, kind, /, **fields):
         notification = schema.SessionNotification(session_id=self.id, update={"sessionUpdate": kind, **fields})
         await self.client.session_update(self.id, notification.update)
 

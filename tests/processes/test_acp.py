@@ -1,6 +1,5 @@
 """The ACP adapter, against an agent on the real SDK."""
 
-import asyncio
 import json
 import sys
 
@@ -222,12 +221,12 @@ async def test_a_bad_turn_fails_clearly(db, agent, turn, message):
         ("os.close(1)", "hung up"),
         ("reply({})", "not an ACP InitializeResponse"),
         ("reply({'protocolVersion': 99})", "version 99"),
-        ("pass", "opened no session in 2 s"),
+        ("pass", "opened no session in 0.2 s"),
     ],
 )
 async def test_a_program_that_is_no_agent_fails_clearly(db, caplog, code, message):
     reply = "def reply(it): print(json.dumps({'jsonrpc': '2.0', 'id': hear()['id'], 'result': it}), flush=True)"
     argv = [sys.executable, "-c", f"{PRELUDE}\n{reply}\n{code}\ntime.sleep(99)"]
-    assert message in await error_of(db, Acp(argv, name="it", startup_timeout=2, stop_grace=0))
-    await asyncio.sleep(0)
+    agent = Acp(argv, name="it", startup_timeout=0.2 if code == "pass" else 60, stop_grace=0)
+    assert message in await error_of(db, agent)
     assert caplog.records == []

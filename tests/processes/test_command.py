@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes.launching import SECRET, answer_gate, error_of, graph_of, python, result_of, started, stored
+from processes.launching import SECRET, answer_gate, error_of, eventually, graph_of, python, result_of, started, stored
 from support import all_records, until
 
 import streamgraph as sg
@@ -46,7 +46,7 @@ async def test_it_conforms(effect, temporary):
         return python(SCRIPTED, lines=True, env=env, effect=effect)
 
     await check_runtime(make)
-    assert list(temporary.iterdir()) == []
+    await eventually(lambda: not list(temporary.iterdir()))
 
 
 @pytest.mark.parametrize("value", [{"a": [1, None, "é\n"]}, "x" * 2_000_000], ids=["small", "larger than a pipe"])
@@ -220,6 +220,12 @@ async def test_lines_become_facts(db):
     assert records["MessageProduced"].payload == {"n": 1}
     assert (records["UsageReported"].usage.tokens, records["UsageReported"].usage.usd) == (7, 0.5)
     assert records["EffectCommitted"].data == {"label": "send"}
+
+
+async def test_the_manuals_shell_script_takes_advice(db):
+    manual = (Path(__file__).parents[2] / "docs/processes.md").read_text()
+    script = manual.partition("```sh\n")[2].partition("```")[0]
+    assert await result_of(db, Command(["sh", "-c", script], name="script", lines=True)) == {"advice": []}
 
 
 @pytest.mark.parametrize(("fields", "retry"), [("reason='busy'", 1), ("retry_after=0", 0)])

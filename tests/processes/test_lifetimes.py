@@ -6,8 +6,11 @@ import signal
 import sys
 
 import pytest
-from processes.launching import HERE, eventually, is_running, python, result_of, started
+from processes.launching import HERE, eventually, graph_of, is_running, python, result_of, started
 from support import until
+
+import streamgraph as sg
+from streamgraph.adapters.command import Command
 
 # A child and a grandchild that ignore SIGTERM; on Linux, also a daemon that has left the group and lost its parent.
 FAMILY = """
@@ -112,6 +115,19 @@ async def test_the_group_ends_if_its_keeper_is_killed(db):
         os.kill(keeper, signal.SIGKILL)
         assert "was killed" in (await until(run, "OperatorFailed")).error.message
         await eventually(lambda: not is_running(program))
+
+
+async def test_a_cancel_at_any_moment_of_a_start_leaves_nothing(db, pids, temporary):
+    agent = Command(["sh", "-c", 'echo $$ >> "$0"; exec sleep 99', pids], name="sleep", effect="none")
+    pids.touch()
+    async with sg.Host(db) as host:
+        for turns in range(30):
+            run = await host.start(graph_of(agent), "in")
+            await asyncio.sleep(turns**2 / 10_000)
+            await run.control({"type": "stop"})
+            await until(run, "RunEnded")
+            assert running(map(int, pids.read_text().split())) == []
+            assert list(temporary.iterdir()) == []
 
 
 async def test_no_descriptor_is_left_open(db):
