@@ -1,6 +1,6 @@
 """The work that is killed: runs of one graph with every kind and effect class, and the user who watches them.
 
-Each agent writes to the ledger as it is called. A run's result follows from its input alone, however it was interrupted.
+Each agent writes to the ledger as it is called. A run's result follows from its input alone.
 """
 
 import asyncio

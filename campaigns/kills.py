@@ -1,7 +1,7 @@
 """`python -m campaigns.kills`: SIGKILL hosts at random moments, and hold the store to a ledger kept outside it.
 
 A round takes a new store, and kills up to nine hosts in turn before one may finish its runs. Hosts are forked from this
-process, which has only imported the modules, so a kill costs milliseconds. Most moments are chosen by progress and not by
+process, which has only imported the modules, so a kill costs milliseconds. Most moments go by progress and not by
 the clock, so that they spread over the whole workload on a machine of any speed.
 """
 

@@ -13,6 +13,7 @@ ONE_RESULT = "no result is committed twice"
 GATED = "nothing runs behind an unapproved gate"
 LIMITS = "no limit is passed"
 CLOSING = "finalizers, and only they, start as the run closes"
+LATE = "a late or repeated fact changes nothing"
 PROGRESS = "it ends once the faults have stopped"
 
 _ITEMS, _TERMINALS = set(ITEM_RECORDS.values()), set(TERMINAL_RECORDS.values())
@@ -40,6 +41,8 @@ class Audit:
         self._overridden: set[str] = set()  # A user has put a value of their own in place of an input.
         self._effects: Counter[tuple[str, str, int]] = Counter()
         self._consents: Counter[tuple[str | None, str]] = Counter()
+        self._pause_versions: dict[str | None, int] = {}
+        self._retries: Counter[tuple[str | None, str | None, int]] = Counter()  # Since the last control.
         self._tokens = 0
         self._budget: dict[str, Any] = {}
 
@@ -119,6 +122,7 @@ class Audit:
         self.specs |= {spec["name"]: spec for spec in (*change.get("add", ()), *change.get("replace", ()))}
         for name in change.get("remove", ()):
             self.paused.pop(name, None)
+            self._pause_versions.pop(name, None)
 
     def _on_GenerationStarted(self, record: Record, data: dict[str, Any]) -> None:
         require(not self.closing, CLOSING, f"{record.operator} begins a new generation")
@@ -136,7 +140,22 @@ class Audit:
             limit = self._budget.get("tokens", self._tokens)
             require(self._tokens <= limit, LIMITS, f"{name} has started with {self._tokens} of {limit} tokens spent")
 
+    def _on_AttemptFailed(self, record: Record, data: dict[str, Any]) -> None:
+        start = self.records[record.causes[0] - 1].data or {}
+        if "retry_at" in data and not start.get("reconcile") and record.error and record.error.code != "rate_limited":
+            work, retry = (
+                (record.operator, record.key, start.get("step", 0)),
+                self.specs[record.operator].get("retry", 0),
+            )
+            self._retries[work] += 1
+            allowed = retry if isinstance(retry, int) else retry["times"]
+            require(self._retries[work] <= allowed, LIMITS, f"{record.operator} is retried more than {allowed} times")
+
+    def _on_EffectCommitted(self, record: Record, data: dict[str, Any]) -> None:
+        require(record.causes[0] in self._running, LATE, f"an attempt of {record.operator} goes on after its failure")
+
     def _on_MessageProduced(self, record: Record, data: dict[str, Any]) -> None:
+        self._on_EffectCommitted(record, data)
         step = (self.records[record.causes[0] - 1].data or {}).get("step", 0)
         if record.causes[0] > self._restarted.get(record.operator, 0):
             self._once(record, "message", record.key, step, data["message"])
@@ -145,10 +164,18 @@ class Audit:
         self._tokens += record.usage.tokens if record.usage else 0
 
     def _on_OperatorPaused(self, record: Record, data: dict[str, Any]) -> None:
+        self._check_pause_version(record, data)
         self.paused[record.operator] = None
 
     def _on_OperatorResumed(self, record: Record, data: dict[str, Any]) -> None:
+        self._check_pause_version(record, data)
         self.paused.pop(record.operator, None)
+
+    def _check_pause_version(self, record: Record, data: dict[str, Any]) -> None:
+        if version := data.get("version"):
+            latest, self._pause_versions[record.operator] = self._pause_versions.get(record.operator, 0), version
+            finding = f"{record.operator} takes version {version} after {latest}"
+            require(version > latest, "a stale pause or resume changes nothing", finding)
 
     def _on_GateOpened(self, record: Record, data: dict[str, Any]) -> None:
         self.questions[data["gate"]] = record
@@ -176,6 +203,7 @@ class Audit:
 
     def _on_ControlApplied(self, record: Record, data: dict[str, Any]) -> None:
         self._on_ControlRefused(record, data)
+        self._retries.clear()
         by_user = record.actor is not None and record.actor.kind == "user"
         for control in data["controls"]:
             reserved = control["type"] in _FOR_USERS or control.get("force")

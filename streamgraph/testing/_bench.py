@@ -86,6 +86,10 @@ class _Feeder(Kind):
             op.run(Key(END), (), ())
 
 
+def bench_kinds(subject: type[Kind]) -> dict[str, type[Kind]]:
+    return {each.name: each for each in (_Feeder, _Sink, subject)}
+
+
 class Bench(World):
     answered = False
     raised: Exception | None = None
@@ -105,8 +109,7 @@ class Bench(World):
         sink = {"name": "sink", "kind": _Sink.name, "inputs": list(self.feeds)}
         plan = {"name": "bench", "operators": [*operators, trial.options | subject, sink]}
         grants = dict.fromkeys([*names, "feed"], AgentGrant(parameters=(None,), variadic=True))
-        kinds = {each.name: each for each in (_Feeder, _Sink, kind)}
-        super().__init__(Setup(plan, {"concurrency": 10_000}, grants, kinds), self._result)
+        super().__init__(Setup(plan, {"concurrency": 10_000}, grants, bench_kinds(kind)), self._result)
         self.many = self.setup.topology.operators[SUBJECT].shape.many
 
     def outcome(self) -> tuple[Outcome[Any], dict[str, Outcome[Any]]]:
@@ -119,10 +122,14 @@ class Bench(World):
         items = {record.key or "": outcome(record) for record in own if record.type in ITEM_RECORDS.values()}
         return outcome(self.audit.ends[SUBJECT]), dict(sorted(items.items()))
 
-    def arrivals(self) -> list[tuple[int, str]]:
-        """The input and key of each item, in the order in which they were given."""
-        given = (record for record in self.audit.records if record.operator in self.feeds)
-        return [(int((record.operator or "")[2:]), record.key or "") for record in given if self._is_item(record)]
+    def history(self) -> list[tuple[int | None, str]]:
+        """The input and key of each item that arrived, and with no input, the key of each result of an agent's."""
+        return [
+            (None if record.operator == SUBJECT else int((record.operator or "")[2:]), record.key or "")
+            for record in self.audit.records
+            if (record.operator in self.feeds and self._is_item(record))
+            or (record.operator == SUBJECT and record.attempt and record.status)
+        ]
 
     def story(self) -> str:
         shapes = ", ".join(f"{name} ({'many values' if it.many else 'one value'})" for name, it in self.feeds.items())

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from streamgraph.contract import Kind, Outcome, encode
 from streamgraph.operators import KINDS
-from streamgraph.testing import _trials
+from streamgraph.testing import _hash_seeds, _trials
 from streamgraph.testing._audit import PROGRESS
 from streamgraph.testing._bench import END, SUBJECT, Bench, Feed, Trial
 from streamgraph.testing._errors import LawBroken, as_broken, require
@@ -42,8 +42,13 @@ class Case(msgspec.Struct):
     """Plain functions, which may raise."""
     inputs: list[Feed]
     """Each has `.many`, `.items` (outcomes in item order), `.keys` and `.end` (its final status)."""
-    arrivals: list[tuple[int, str]]
-    """The input's index and the key of every item, in the order of arrival."""
+    history: list[tuple[int | None, str]]
+    """In order: the input's index and the key of every item, and `None` and the key of every result of an agent's."""
+
+    @property
+    def arrivals(self) -> list[tuple[int, str]]:
+        """The items of `history`."""
+        return [(index, key) for index, key in self.history if index is not None]
 
 
 def check_operator(
@@ -58,6 +63,7 @@ def check_operator(
     reference: Callable[[Case], Any] | None = None,
     examples: int = 100,
     max_steps: int = 300,
+    hash_seeds: int = 2,
     seed: int | None = None,
 ) -> None:
     """Property-test a kind, or a built-in one by name. Raises `LawBroken`, with a shrunk story.
@@ -65,7 +71,8 @@ def check_operator(
     What is left out is generated: `options` (one mapping, or several to choose from) from their types, and `inputs`
     within the kind's bounds. Inputs carry `values`. Agents answer with any of `results` (by default `values`) or
     raise, unless `agents` gives plain functions. An operator that needs more than `max_steps` results and timers after
-    its last input counts as never ending. `seed` runs that one example only.
+    its last input counts as never ending. `seed` runs that one example only. A kind at the top level of a module is
+    also replayed in `hash_seeds` new processes, which import that module.
 
     `reference(case)` gives the value that the operator should, or for a many-valued one a dict of them by key. An
     `Outcome` in a value's place stands for that status, and an agent's exception that it lets through for a failure.
@@ -83,7 +90,8 @@ def check_operator(
     if examples < 1:
         raise BadValue(f"`examples` must be 1 or more, but is {examples!r}")
     tried = ((each, check.example(each)) for each in (range(examples) if seed is None else [seed]))
-    if failures := list(islice(((each, broken) for each, broken in tried if broken), MOST_FAILURES)):
+    failures = list(islice(((each, broken) for each, broken in tried if broken), MOST_FAILURES))
+    if failures := failures or check.under_other_hash_seeds(hash_seeds):
         example, broken = min(failures, key=lambda failure: str(failure[1]).count("\n"))
         defaults = check_operator.__kwdefaults__ or {}
         changed = [f"{name}={_source(it)}" for name, it in given.items() if it != defaults[name]]
@@ -125,7 +133,8 @@ class _Check:
         reference: Callable[[Case], Any] | None,
         max_steps: int,
     ) -> None:
-        self.kind = watched(kind)
+        self.unwatched, self.kind = kind, watched(kind)
+        self.played: dict[int, Bench] = {}
         self.options = [options] if isinstance(options, Mapping) else options
         self.inputs, self.agents, self.max_steps = inputs, agents, max_steps
         self.order_independent, self.reference = order_independent, reference
@@ -138,11 +147,24 @@ class _Check:
 
     def example(self, seed: int) -> LawBroken | None:
         random = Random(seed)
-        bench = self._admitted_bench(random)
+        self.played[seed] = bench = self._admitted_bench(random)
         broken = self._judge(bench, _trials.random_moves(random, bench, steering=seed % 3 == 2))
         self.answered, self.raised = self.answered or bench.answered, bench.raised or self.raised
         trial = replace(bench.trial, moves=bench.moves[: _trials.MOST_MOVES])
         return broken and shrink(trial, broken, self._simpler, self._test)
+
+    def under_other_hash_seeds(self, count: int) -> list[tuple[int, LawBroken]]:
+        """The examples that do not replay there. They are not shrunk, as each try would take a process."""
+        return [
+            (seed, LawBroken(DETERMINISTIC, f"with PYTHONHASHSEED={hash_seed}, {difference}", bench.story()))
+            for hash_seed in (range(1, count + 1) if _hash_seeds.is_importable(self.unwatched) else ())
+            for (seed, bench), difference in zip(
+                self.played.items(),
+                _hash_seeds.divergences(self.unwatched, [*self.played.values()], hash_seed),
+                strict=True,
+            )
+            if difference
+        ]
 
     def _admitted_bench(self, random: Random) -> Bench:
         rejections = []
@@ -242,7 +264,7 @@ def _compare(bench: Bench, reference: Callable[[Case], Any]) -> None:
     agents = [_Marking(agent) for agent in trial.agents]
     try:
         expected = reference(
-            Case(bench.setup.topology.operators[SUBJECT].options, agents, trial.feeds, bench.arrivals())
+            Case(bench.setup.topology.operators[SUBJECT].options, agents, trial.feeds, bench.history())
         )
     except _AgentRaised:
         expected = Outcome("failed")

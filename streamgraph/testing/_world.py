@@ -17,7 +17,7 @@ from streamgraph.log import Store
 from streamgraph.replay import rebuild
 from streamgraph.scheduler import Limits
 from streamgraph.testing._agents import FAULT, Agents, Script
-from streamgraph.testing._audit import PROGRESS, Audit
+from streamgraph.testing._audit import LATE, PROGRESS, Audit
 from streamgraph.testing._checks import check_inputs, check_permits
 from streamgraph.testing._errors import LawBroken, require
 from streamgraph.testing._machine import RUN, WORKSPACE, Coordinator, Job, Machine, MemoryLog
@@ -253,7 +253,7 @@ class World:
         self.host.apply(facts.Ticked())
         before, decided = kernel.position, not isinstance(fact, facts.Controlled) or fact.key in kernel.receipts
         self.host.apply(fact)
-        require(kernel.position == before or not decided, "a late or repeated fact changes nothing", repr(fact))
+        require(kernel.position == before or not decided, LATE, repr(fact))
         return True
 
     def _user(self, move: Move) -> None:

@@ -136,6 +136,28 @@ def accumulate(case):
     return dict(enumerate(attempt(case.agents[0], batch) for batch in batches if batch))
 
 
+def crawl(case):
+    """Which of two equal items is visited depends on which was found first, so this follows the history."""
+    options, seen, visits, given = case.options, [], {}, {}
+    for index, key in case.history:
+        if index is not None:
+            item = case.inputs[0].items[int(key)]
+            given[key] = obstacle([item.status]) or Outcome("never run")
+            if item.status == "completed":
+                seen.append(item.value)
+                visits[key] = item.value
+            continue
+        found = attempt(case.agents[0], visits[key]) if key in visits else None
+        given[key] = found if isinstance(found, list) else FAILED
+        for number, value in enumerate(found if isinstance(found, list) and key.count(">") < options.max_depth else []):
+            if value not in seen:
+                seen.append(value)
+                given[f"{key}>{number}"] = Outcome("never run") if len(visits) < options.max_items else SKIPPED
+                if len(visits) < options.max_items:
+                    visits[f"{key}>{number}"] = value
+    return given
+
+
 def route(case, value, *others):
     if big(value) or case.options.default:
         return value
@@ -163,7 +185,13 @@ VERDICTS = [{"verdict": "pass"}, {"verdict": "fail", "findings": ["x"]}, {"verdi
 CHECKS = {
     "task": {"reference": task, "order_independent": True},
     "map": {"reference": per_item(lambda case, *row: case.agents[0](*row)), "order_independent": True},
-    "map expanding": {"options": {"expand": "", "max_depth": 2, "max_items": 5}, "results": [[], [1], [1, 2], 3]},
+    "map expanding": {
+        "options": [{"expand": "", "max_depth": depth, "max_items": items} for depth in (0, 1, 2) for items in (3, 9)],
+        "inputs": ["many"],
+        "results": [[], [1], [1, 2], [3, 3, {"n": 0}], [4, 5, 6], 3],
+        "reference": crawl,
+    },
+    "map expanding with fixed inputs": {"options": {"expand": "", "max_depth": 2}, "results": [[], [1], [1, 2], 3]},
     "all_settled": {"options": {}, "reference": all_settled, "order_independent": True},
     "all_settled per key": {"options": {"per_key": True}, "reference": all_settled_per_key, "order_independent": True},
     "quorum": {"options": QUORUMS, "reference": quorum},
@@ -202,4 +230,4 @@ def test_no_kind_is_left_out():
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_built_in_kind_keeps_the_laws_and_agrees_with_its_model(name):
-    assert check_operator(name.split()[0], values=RECORDS, examples=30, **CHECKS[name]) is None
+    assert check_operator(name.split()[0], values=RECORDS, examples=30, hash_seeds=1, **CHECKS[name]) is None

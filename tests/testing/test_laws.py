@@ -119,6 +119,11 @@ class TakesTheFirst(Collect):
         op.give(self.got[0])
 
 
+class UsesASet(Collect):
+    def conclude(self, op):
+        op.give(Item(WHOLE, value=encode(list({f"key {item.key.text}" for item in self.got}))))
+
+
 def failure(kind, **options):
     BEGUN.clear()
     with pytest.raises(LawBroken) as caught:
@@ -155,6 +160,24 @@ def test_state_kept_outside_does_not_survive_a_crash():
     broken = failure(KeepsStateOutside, seed=0)
     assert broken.law == "a crash anywhere changes nothing"
     assert "the host crashes" in broken.story
+
+
+def test_the_order_of_a_set_shows_only_under_another_hash_seed():
+    assert check_operator(UsesASet, examples=30, hash_seeds=0) is None
+    broken = failure(UsesASet, examples=30)
+    assert broken.law == "it is deterministic"
+    assert "PYTHONHASHSEED" in broken.finding
+
+
+def test_a_kind_that_no_other_process_can_import_is_checked_in_this_one():
+    class Local(TakesTheFirst):
+        pass
+
+    class Sound(Collect):
+        pass
+
+    assert failure(Local).law == "no IndexError in conclude"
+    assert check_operator(Sound, examples=5) is None
 
 
 def test_order_matters_only_when_asked():

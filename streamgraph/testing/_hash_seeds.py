@@ -1,0 +1,68 @@
+"""Replay under other hash seeds, which shows a kind that depends on the order of a set.
+
+A process keeps its hash seed for life, so each takes a new one. It is sent logs and told where the kind is defined:
+replay needs no agents.
+"""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+from typing import cast
+
+import msgspec
+
+from streamgraph.contract import Kind
+from streamgraph.kernel import Verdicts
+from streamgraph.log import Frame, Store
+from streamgraph.replay import rebuild
+from streamgraph.testing._bench import Bench, bench_kinds
+from streamgraph.testing._machine import RUN, MemoryLog
+from streamgraph.vocabulary.errors import ReplayDiverged, StreamgraphError
+
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer()"
+
+
+class _Question(msgspec.Struct):
+    module: str
+    name: str
+    logs: list[tuple[list[Frame], dict[bytes, bytes]]]
+
+
+def is_importable(kind: type[Kind]) -> bool:
+    """Importing a script would run it, and nothing imports what is defined in a function."""
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ != "__main__" and getattr(module, kind.__qualname__, None) is kind
+
+
+def divergences(kind: type[Kind], benches: list[Bench], hash_seed: int) -> list[str | None]:
+    """For each history, how its replay differs under this hash seed, if it does."""
+    question = _Question(kind.__module__, kind.__qualname__, [(each.log.written, each.log.blobs) for each in benches])
+    done = subprocess.run(
+        [sys.executable, "-c", _PROGRAM, *sys.path],
+        input=msgspec.msgpack.encode(question),
+        env=os.environ | {"PYTHONHASHSEED": str(hash_seed)},
+        capture_output=True,
+    )
+    if done.returncode:
+        raise StreamgraphError(
+            f"another process could not replay {kind.__name__}:\n{done.stderr.decode(errors='replace')[-1000:]}\n"
+            "Define it in a module that can be imported, or pass `hash_seeds=0`."
+        )
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=list[str | None])
+
+
+def answer() -> None:
+    """The other process. Its answer is its last line, since the kind's module may print."""
+    question = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=_Question)
+    kinds = bench_kinds(getattr(import_module(question.module), question.name))
+    found: list[str | None] = []
+    for frames, blobs in question.logs:
+        log = MemoryLog()
+        log.written, log.blobs = frames, blobs
+        try:
+            rebuild(cast(Store, log), RUN, kinds, Verdicts(log.blob, {}))
+            found.append(None)
+        except ReplayDiverged as error:
+            found.append(str(error))
+    print(f"\n{msgspec.json.encode(found).decode()}")
