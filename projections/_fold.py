@@ -53,7 +53,7 @@ class RunProjection:
         self._graph = ""
         self._parent: Parent | None = None
         self._imported = False
-        self._flags_failures = True
+        self._flags_failures = self._counts_tokens = self._counts_usd = True
         self._budget: Data = {}
         self._started: float | None = None
         self._updated: float | None = None
@@ -142,7 +142,7 @@ class RunProjection:
 
     def _totals(self, usage: Usage) -> Totals:
         folds = self._operators.values()
-        knows_tokens = usage.tokens or not self._imported
+        knows_tokens = usage.tokens or self._counts_tokens
         knows_failures = self._flags_failures and (not usage.tool_calls or any(each.tools_recorded for each in folds))
         return Totals(
             operators=len(self._plan.operators),
@@ -152,7 +152,7 @@ class RunProjection:
             output_tokens=usage.output_tokens if knows_tokens else None,
             cached_input_tokens=usage.cached_tokens if knows_tokens else None,
             tokens=usage.tokens if knows_tokens else None,
-            usd=usage.usd if usage.usd or not self._imported else None,
+            usd=usage.usd if usage.usd or self._counts_usd else None,
             attempts=sum(each.attempts for each in folds),
             failures=sum(each.failures for each in folds),
         )
@@ -186,6 +186,9 @@ class RunProjection:
     def _on_start(self, record: Record, data: Data) -> None:
         self._started, self._graph, self._budget = time_of(record), data["graph"], dict(data.get("budget") or {})
         self._imported, self._flags_failures = IMPORTED in data, data.get("flags_failures", True)
+        self._counts_tokens, self._counts_usd = (
+            data.get(it, not self._imported) for it in ("counts_tokens", "counts_usd")
+        )
 
     def _on_fork(self, record: Record, data: Data) -> None:
         self._parent = Parent(data["parent"], data["position"])

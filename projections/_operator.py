@@ -96,7 +96,7 @@ class OperatorFold:
     def _on_start(self, record: Record) -> None:
         attempt = Attempt(record.position, record.key, record.attempt, record.time, record.time)
         self.running[record.position] = self._wanted[record.key] = attempt
-        self.attempts += 1
+        self.attempts += record.data.get("attempts", 1) if record.data else 1  # An imported turn may stand for several.
         if self.wait and (self.wait.reason in _OVER_AT_A_START or not (record.data or {}).get("queued")):
             self.wait = None
         if self.started is None:

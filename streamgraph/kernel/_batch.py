@@ -43,6 +43,7 @@ class Batch:
         self.actor = actor
         self.by_user = actor.kind == "user"
         self.revised: dict[str, Admitted | None] = {}  # What the batch adds, replaces or (None) removes.
+        self.pause_version = 0  # The highest that it has used.
         self.cancelled: set[str] = set()
         self._claimed: set[object] = set()
 

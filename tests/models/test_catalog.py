@@ -186,3 +186,11 @@ def test_a_bad_file_is_explained_and_no_key_is_echoed(load, text, said):
     with pytest.raises(CatalogRejected, match=said) as caught:
         load(text)
     assert "sk-pasted" not in str(caught.value)
+
+
+def test_the_manuals_catalog_loads(load):
+    manual = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    catalog = load(manual.split("```yaml\n")[1].split("```")[0])
+    assert catalog.agents["researcher"].tools == ("tickets", "find_ticket", "dedent")
+    assert catalog.agents["researcher"].tool_effects == {"tickets": "external"}
+    assert list(catalog.roles) == ["planner", "classifier"]

@@ -52,9 +52,10 @@ def _subgraph(batch: Batch, control: c.SubgraphControl) -> Callable[[], list[Nod
         batch.node(control.operator)
     if control.group:
         batch.check_group(control.group)
-    latest = max((node.flow.pause_version for node in members()), default=0)
+    latest = max(batch.pause_version, max((node.flow.pause_version for node in members()), default=0))
     if control.version is not None and control.version <= latest:
         raise Refusal(f"{control.type} has version {control.version}, but {latest} has been applied; send a higher one")
+    batch.pause_version = control.version or latest + 1
     return members
 
 
