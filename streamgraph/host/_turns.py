@@ -19,7 +19,7 @@ import msgspec
 from streamgraph.host import _letters
 from streamgraph.kernel import Wake
 from streamgraph.supervisor import Reader, Turn
-from streamgraph.values import storable
+from streamgraph.values import encode, storable, stow
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import BadValue, Fenced
 from streamgraph.vocabulary.outcomes import SUPERVISOR, Failure, Receipt, Usage
@@ -27,7 +27,7 @@ from streamgraph.vocabulary.outcomes import SUPERVISOR, Failure, Receipt, Usage
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
 
-MAX_CALLS = {"controls": 100, "usage reports": 1000}  # In one delivery of a wake.
+MAX_CALLS = {"controls": 100, "usage reports": 1000, "journal entries": 1000}  # In one delivery of a wake.
 BRAKE_SECONDS = 0.1  # Before each answer to a turn that is over, in case it asks in a tight loop.
 LAST_WORDS_SECONDS = 1.0  # For a turn whose run has ended, perhaps by its own control.
 _COMMENTARY = ("reason", "evidence", "expected_revision")  # A second delivery may word the same control otherwise.
@@ -132,6 +132,14 @@ class _Seat:
             await asyncio.sleep(BRAKE_SECONDS)
             raise Fenced(f"turn {self.wake.turn} has reported its usage too often; add it up and report the sum")
         self._coordinator.apply(facts.Used(self.wake.position, usage))
+
+    async def append(self, entry: object) -> None:
+        coordinator = self._coordinator
+        if not (self._may_send("journal entries") and self._live):
+            await asyncio.sleep(BRAKE_SECONDS)
+            raise Fenced(f"turn {self.wake.turn} is over, so it saves nothing")
+        coordinator.apply(facts.Checkpointed(self.wake.position, stow(encode(entry), coordinator.blobs), 0))
+        await coordinator.flush()
 
     @property
     def _live(self) -> bool:

@@ -8,5 +8,18 @@ from streamgraph.supervisor._reader import Reader, Steerable
 from streamgraph.supervisor._signals import Digest, Signal
 from streamgraph.supervisor._tools import Tool, tools_for
 from streamgraph.supervisor._turn import Seat, Turn
+from streamgraph.supervisor._updates import DEFINITION, meant
 
-__all__ = ["Console", "Digest", "Reader", "Seat", "Signal", "Steerable", "Tool", "Turn", "tools_for"]
+__all__ = [
+    "DEFINITION",
+    "Console",
+    "Digest",
+    "Reader",
+    "Seat",
+    "Signal",
+    "Steerable",
+    "Tool",
+    "Turn",
+    "meant",
+    "tools_for",
+]

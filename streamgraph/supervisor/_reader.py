@@ -37,6 +37,7 @@ class Reader:
         self.ends: dict[str, RecordView] = {}
         self.items: dict[str, dict[str | None, RecordView]] = {}
         self.outputs: dict[str, RecordView] = {}  # The latest of each operator that is under way.
+        self.journal: list[RecordView] = []  # The checkpoints of the latest turn that saved any.
         self._progress: dict[str, RecordView] = {}  # The same for progress; until it reports any, its start.
         self._signals: list[RecordView] = []
         self._lull: RecordView | None = None
@@ -90,7 +91,11 @@ class Reader:
             self._signals.append(record)
         if type in _STIRRINGS or (type == "ResourceWaiting" and record.data["reason"] in _PASSING_WAITS):
             self._lull = None
-        if type in _OUTPUTS:
+        if type == "CheckpointSaved" and not name:
+            if self.journal and self.journal[0].data["turn"] != record.data["turn"]:
+                self.journal = []
+            self.journal.append(record)
+        elif type in _OUTPUTS:
             self.outputs[name] = record
         if type in _ITEMS:
             self.items.setdefault(name, {})[record.key] = record

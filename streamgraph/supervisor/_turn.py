@@ -25,6 +25,7 @@ class Seat(Protocol):
     def deps(self) -> Any: ...
     async def control(self, control: Any, key: str | None) -> Receipt: ...
     async def charge(self, usage: Usage) -> None: ...
+    async def append(self, entry: object) -> None: ...
 
 
 class Turn(Console):
@@ -48,6 +49,8 @@ class Turn(Console):
         self.agents = seat.agents
         """The names that a new operator may use."""
         self.deps = seat.deps
+        self.journal = [record.payload for record in reader.journal if record.data["turn"] == self.number]
+        """What earlier deliveries of this wake gave to `append`, in order."""
 
     @cached_property
     def tools(self) -> dict[str, Tool]:
@@ -66,6 +69,10 @@ class Turn(Console):
         If the wake is delivered again, what it has applied is not applied again. A `key` extends that to every turn.
         """
         return await self._seat.control(control, key)
+
+    async def append(self, entry: object) -> None:
+        """Save a finished step, such as a model's response, so that a further delivery need not pay for it again."""
+        await self._seat.append(entry)
 
     async def usage(self, /, tokens: int | None = None, **amounts: float) -> None:
         """Charge the run's budget for this turn. Do so before a control that ends the run, which then takes no more."""

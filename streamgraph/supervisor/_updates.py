@@ -40,7 +40,7 @@ _EDGE = {
     },
     "required": ["from"],
 }
-_DEFINITION = _field(
+DEFINITION = _field(
     "object",
     "An operator. The options of its kind, such as a quorum's `k`, go beside these fields.",
     properties={
@@ -69,7 +69,7 @@ _COMMON = {
     "expected_revision": _field("integer", "Refuse it if the plan is no longer at this revision."),
 }
 _PARTICULAR = {
-    "operator": {"anyOf": [_TEXT, _DEFINITION], "description": "Its name; for add_operator, its definition."},
+    "operator": {"anyOf": [_TEXT, DEFINITION], "description": "Its name; for add_operator, its definition."},
     "key": _field("string", "One item of the operator. Leave it out to mean all its work."),
     "group": _field("string", "A group, in place of `operator`. With neither, the whole run."),
     "text": _field("string", "What the agent is to read."),
