@@ -6,10 +6,8 @@ The predictions are for the workflows in WFFORMAT_DIR, as described in `workload
 import asyncio
 import json
 import os
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,7 +22,7 @@ RECORDS = 100_000
 
 
 async def prediction(trial: Trial, path: str, seconds: float) -> None:
-    """Record a workflow with a permit for every task, then predict and really run it with fewer.
+    """Record a workflow under the default 64 permits, then predict and really run it with fewer.
 
     It is scaled so that the fastest of those runs takes at least `seconds`.
     """
@@ -39,12 +37,12 @@ async def prediction(trial: Trial, path: str, seconds: float) -> None:
     streams: dict[str, sg.Stream[None]] = {}
     for id, task in tasks.items():
         streams[id] = g.task(id, sleep, *(streams[parent] for parent in task.parents))
-    for permits in (len(tasks), *PERMITS):
+    for permits in (64, *PERMITS):
         async with sg.Host(trial.db, limits={"concurrency": permits}) as host:
             await graphs.result_of(host, g, None, id=str(permits))
     with sg.open(trial.db) as store:
         for permits in PERMITS:
-            predicted = store[str(len(tasks))].whatif({"concurrency": permits}).predicted.seconds
+            predicted = store["64"].whatif({"concurrency": permits}).predicted.seconds
             real = store[str(permits)].timeline().seconds or 0.0
             trial.readings[f"error_{permits}_percent"] = abs(predicted / real - 1) * 100
 
@@ -81,14 +79,13 @@ async def dbos_recovery(trial: Trial, n: int) -> None:
     from benchmarks.peers import dbos
 
     with dbos._launched(trial):
+        await DBOS.register_queue_async("prompt", polling_interval_sec=0.01)
         first = await DBOS.start_workflow_async(dbos._count_to, n)
         expect(await first.get_result(), n)
-        status = "UPDATE workflow_status SET status = 'PENDING', output = NULL"
-        with closing(sqlite3.connect(trial.db, timeout=30)) as store, store:
-            store.execute(status)
+        await asyncio.sleep(1.5)  # It looks for new queues once a second.
         with trial.timed(n):
-            (recovered,) = await asyncio.to_thread(DBOS._recover_pending_workflows)
-            expect(await asyncio.to_thread(recovered.get_result, polling_interval_sec=0.005), n)
+            again = await DBOS.rewind_workflow_async(first.workflow_id, start_step=n + 1, queue_name="prompt")
+            expect(await again.get_result(polling_interval_sec=0.01), n)
 
 
 async def commands(trial: Trial, records: int) -> None:

@@ -6,8 +6,10 @@ stands for its items.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -94,8 +96,8 @@ class History:
         return mention(self.view(record))
 
     def of_type(self, *types: str) -> list[Record]:
-        wanted = frozenset(types)
-        return [record for record in self.records if record.type in wanted]
+        """In order."""
+        return sorted((it for type in types for it in self._by_type.get(type, ())), key=attrgetter("position"))
 
     @property
     def imported(self) -> bool:
@@ -194,6 +196,13 @@ class History:
 
     def require(self, operator: str) -> None:
         require_operator(self.run_id, operator, list(self.specs))
+
+    @cached_property
+    def _by_type(self) -> dict[str, list[Record]]:
+        index: defaultdict[str, list[Record]] = defaultdict(list)
+        for record in self.records:
+            index[record.type].append(record)
+        return index
 
     @cached_property
     def _endings(self) -> tuple[dict[str, dict[str | None, Record]], dict[int, list[int]]]:

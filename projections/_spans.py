@@ -71,7 +71,7 @@ def spans_in(records: Sequence[Record], specs: Mapping[str, Mapping[str, Any]], 
     for record in records:
         type, name, causes = record.type, record.operator or "", record.causes
         if type == "OperatorStarted" or type in _QUESTIONS:
-            after = max(max(causes, default=0), generations.get(name, 0))
+            after = max(0, generations.get(name, 0), *causes)
             reason = waits.get(name)
             if setbacks and (setback := setbacks.pop((name, record.key), None)) and setback.position > after:
                 after, reason = setback.position, "retry" if "retry_at" in (setback.data or ()) else reason

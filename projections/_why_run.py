@@ -165,7 +165,7 @@ def _answer(history: History) -> list[int]:
     """The records that hold the answer, once there is one."""
     last = history.records[-1]
     names = (last.data or {}).get("results") if last.type == "RunEnded" else None
-    output = next(iter(history.specs)) if history.imported else history.plan.get("output", "")  # Its first agent.
+    output = next(iter(history.specs), "") if history.imported else history.plan.get("output", "")  # Its first agent.
     ends = (history.outcomes.get(name, {}).get(None) for name in names or [output])
     return [end.position for end in ends if end and end.status in ("completed", "skipped")]
 
