@@ -39,7 +39,7 @@ async def bare(trial: Trial, n: int) -> None:
 
 
 async def hosted(trial: Trial, n: int) -> None:
-    """With the defaults: a run for each, an external tool and a scratch folder."""
+    """With the defaults: a run for each, and a tool that is external."""
     with _agent(CALLS, CALL_SECONDS) as agent:
         g: sg.Graph[str] = sg.Graph("agents")
         g.output = g.task("answer", agent, g.input)

@@ -84,7 +84,7 @@ def load_catalog(path: str | os.PathLike[str]) -> Catalog:
     except PlanRejected as error:
         raise CatalogRejected(error.violations) from None
     loader = _Loader(Path(path).resolve().parent)
-    catalog = loader.load({section: value for section, value in data.items() if value is not None})
+    catalog = loader.load(_given(data))
     if loader.violations:
         raise CatalogRejected(locate(path, PlanRejected(loader.violations)).violations)
     return catalog
@@ -126,6 +126,7 @@ class _Loader:
         return Catalog(agents, file.limits, workspaces, roles)
 
     def _agent(self, name: str, fields: dict[str, Any]) -> Agent[..., Any]:
+        fields = _given(fields)
         kinds = [kind for key, kind in entries.AGENT_ENTRIES.items() if key in fields]
         if len(kinds) != 1:
             raise BadValue(f"an agent has exactly one of {', '.join(f'`{key}`' for key in entries.AGENT_ENTRIES)}")
@@ -188,6 +189,11 @@ class _Loader:
                 self.violations.append(Violation(each.code, f"{path}.{each.path}".lstrip("."), message, each.fix))
         except StreamgraphError as error:
             self.violations.append(Violation("invalid_entry", path, str(error)))
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    """A key with nothing after it counts as left out."""
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _names_variable(violation: Violation) -> bool:

@@ -28,6 +28,7 @@ try:
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability, LocalWorkspace
     from pydantic_ai.models import infer_model
+    from pydantic_ai.usage import UsageBase
 except ModuleNotFoundError as missing:
     raise ModuleNotFoundError(
         "model agents need pydantic-ai: pip install 'streamgraph[models]'", name="pydantic_ai"
@@ -146,7 +147,7 @@ class PydanticAgent(Runtime):
         gives_text = self._own_types == [str]
         schema = schema_for(ctx) if gives_text else ctx.output_schema
         output = None if schema is None else Output(schema, self._output_mode, asked=gives_text)
-        conversation = Conversation(ctx, self._tools, keys, self._price, output)
+        conversation = Conversation(ctx, self._tools, keys, self._cost, output)
         await ctx.identify(ctx.runtime_id or ctx.idempotency_key)
         silent = all("max_retries" in (each.unsupported_settings or ()) for each in members(self._model))
         async with (
@@ -195,7 +196,7 @@ class PydanticAgent(Runtime):
     ) -> AsyncIterator[list[LocalWorkspace[Any]]]:
         """What the tools get as `RunContext.workspace`: the plan's, the agent's own, or else a scratch folder."""
         own, path = self._own_workspace, ctx.workspace
-        if path is None and (own or not ctx.tools):
+        if path is None and (own or not self._tools.need_a_folder(ctx.tools)):
             yield []
             return
         if not isinstance(own, LocalWorkspace | None):
@@ -221,6 +222,14 @@ class PydanticAgent(Runtime):
     def _model(self) -> Any:
         """None if a capability chooses it."""
         return self.agent.model and infer_model(self.agent.model)
+
+    def _cost(self, usage: UsageBase) -> float:
+        if self._price:
+            return self._price.of(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens)
+        if usage.cost is not None or self.unpriced:
+            return max(float(usage.cost or 0), 0)
+        # The SDK prices the name that the provider answered under, which may be less known than the one asked for.
+        return max((listed_cost(each, usage) or 0 for each in members(self._model)), default=0)
 
     def _is_listed(self) -> bool:
         try:

@@ -72,6 +72,14 @@ async def test_a_tool_outside_the_plans_subset_is_neither_offered_nor_run(db, se
     assert [request.tools for request in server.requests] == [["look"]] * 3
 
 
+async def test_a_search_for_tools_finds_only_those_that_are_granted(db, serve, tools, done):
+    server = serve([calls("search_tools", queries=["look", "send"]), calls("look"), "ok"])
+    agent = Agent(server.model(), tools=[Tool(each, defer_loading=True) for each in tools])
+    assert PydanticAgent(agent).tools == ("look", "send")
+    assert (await finish(db, alone(agent, tools=["look"])))[0] == "ok"
+    assert done == ["look"] and "send" not in server.requests[-1].tools
+
+
 async def test_a_bare_agent_has_all_of_its_tools(db, serve, tools, done):
     mcp = MCPServer("tools")
     mcp.tool()(tools[1])

@@ -1,7 +1,7 @@
 """One attempt's conversation: the SDK's hooks, by which its loop is held to the plan and reported to the log."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -14,7 +14,6 @@ from pydantic_ai import (
     ModelMessagesTypeAdapter,
     ModelRequest,
     ModelResponse,
-    RequestUsage,
     RunContext,
     RunUsage,
     ToolCallPart,
@@ -26,12 +25,11 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.usage import UsageBase
 
-from streamgraph.adapters._prices import Price
 from streamgraph.adapters._pydantic_ai._files import Folder
 from streamgraph.adapters._pydantic_ai._journal import Decision, Journal, Response, Result, Rewind
 from streamgraph.adapters._pydantic_ai._keys import Keys
-from streamgraph.adapters._pydantic_ai._models import listed_cost, members
 from streamgraph.adapters._pydantic_ai._output import Output
 from streamgraph.adapters._pydantic_ai._tools import Tools
 from streamgraph.adapters.prompt import quote
@@ -47,8 +45,10 @@ _inside_effect: ContextVar[object] = ContextVar("inside_effect", default=None)
 
 
 class Conversation(AbstractCapability[Any]):
-    def __init__(self, ctx: Context, tools: Tools, keys: Keys, price: Price | None, output: Output | None) -> None:
-        self._ctx, self._tools, self._keys, self._price, self._output = ctx, tools, keys, price, output
+    def __init__(
+        self, ctx: Context, tools: Tools, keys: Keys, cost: Callable[[UsageBase], float], output: Output | None
+    ) -> None:
+        self._ctx, self._tools, self._keys, self._cost, self._output = ctx, tools, keys, cost, output
         self._granted = frozenset(ctx.tools)
         self.journal = Journal(ctx, keys)
         self.folder: Folder | None = None
@@ -97,9 +97,7 @@ class Conversation(AbstractCapability[Any]):
 
     async def _call_model(self, request: ModelRequestContext, handler: Any) -> ModelResponse:
         parameters = request.model_request_parameters
-        effects = {
-            tool.unique_id: self._tools.effect(self._granted, tool.unique_id) for tool in parameters.native_tools
-        }
+        effects = {tool.unique_id: self._tools.effect(self._granted, tool) for tool in parameters.native_tools}
         granted = [tool for tool in parameters.native_tools if effects[tool.unique_id]]
         request.model_request_parameters = replace(parameters, native_tools=granted)
         external = ", ".join(name for name, effect in effects.items() if effect == "external")
@@ -116,24 +114,18 @@ class Conversation(AbstractCapability[Any]):
         advice, self._advice = self._advice, []
         self._response = await self.journal.add(Response(message, advice))
         self._seen.incr(response.usage)
-        cost = response.usage.cost
-        if cost is None and not self._price:  # The provider may answer under another name than it was asked by.
-            usd = listed_cost(next(members(request.model)), response.usage)
-        else:
-            usd = float(cost or 0)
-        await self._report(response.usage, usd, response.model_name)
+        await self._report(response.usage, response.model_name)
         return response
 
     async def report_rest(self, total: RunUsage) -> None:
         """Report what no response of this conversation showed: a tool's own agent, a summary, a broken stream."""
         rest = total - self._seen
         if min(rest.input_tokens, rest.output_tokens, rest.cache_read_tokens) >= 0 and rest.total_tokens:
-            await self._report(rest, max(float(rest.cost or 0), 0), None)
+            await self._report(rest, None)
 
-    async def _report(self, usage: RequestUsage | RunUsage, usd: float | None, model: str | None) -> None:
+    async def _report(self, usage: UsageBase, model: str | None) -> None:
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
-        counts["cached_tokens"] = usage.cache_read_tokens
-        await self._ctx.usage(None, model, usd=self._price.of(**counts) if self._price else usd or 0.0, **counts)
+        await self._ctx.usage(None, model, usd=self._cost(usage), cached_tokens=usage.cache_read_tokens, **counts)
 
     async def after_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any) -> Any:
         return self._output.accept(output) if self._output and not ctx.partial_output else output
@@ -146,7 +138,7 @@ class Conversation(AbstractCapability[Any]):
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         """The SDK neither offers nor runs a tool that is left out here."""
-        return [tool for tool in tool_defs if self._tools.effect(self._granted, tool.name, tool.toolset_id)]
+        return [tool for tool in tool_defs if self._tools.effect(self._granted, tool)]
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -166,7 +158,7 @@ class Conversation(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
-        if (effect := self._tools.effect(self._granted, tool_def.name, tool_def.toolset_id)) is None:
+        if (effect := self._tools.effect(self._granted, tool_def)) is None:
             raise exceptions.ToolFailed(f"The tool {tool_def.name!r} is not granted for this work.")
         if _inside_effect.get() is self:  # One tool calls another, as part of its own effect.
             return await handler(args)

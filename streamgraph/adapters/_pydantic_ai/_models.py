@@ -1,8 +1,9 @@
 """What can be learned of a model without calling it: its keys, its price, and whether it streams."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from pydantic_ai import ModelResponse, RequestUsage
+from pydantic_ai import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
@@ -25,7 +26,7 @@ def keys_of(model: object) -> Iterator[str]:
         yield from (key for name in ("api_key", "auth_token") if isinstance(key := getattr(client, name, None), str))
 
 
-def listed_cost(model: Model, usage: RequestUsage) -> float | None:
+def listed_cost(model: Model, usage: Any) -> float | None:
     """What genai-prices says that a request costs; None if it does not know the model."""
     asked = ModelResponse(
         [], usage=usage, model_name=model.model_name, provider_name=model.system, provider_url=model.base_url
