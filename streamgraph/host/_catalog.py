@@ -1,13 +1,13 @@
 """The code behind a run's names: its agents and kinds, and the Python types of its values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args, get_origin
 
 from streamgraph.builder import Graph
 from streamgraph.contract import Kind
 from streamgraph.kernel import Kernel, Node
 from streamgraph.replay import kinds_with
-from streamgraph.runtimes import as_agent
+from streamgraph.runtimes import AgentLike, as_agent
 from streamgraph.scheduler import Limits
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.grants import Grants
@@ -16,7 +16,7 @@ from streamgraph.vocabulary.plans import INPUT, OperatorSpec
 
 
 def grants_for(
-    agents: Mapping[str, Callable[..., Any]],
+    agents: Mapping[str, AgentLike],
     limits: Limits | Mapping[str, object] | None = None,
     workspaces: Iterable[str] | None = None,
 ) -> Grants:
@@ -29,7 +29,7 @@ def grants_for(
 class Catalog:
     def __init__(
         self,
-        agents: Mapping[str, Callable[..., Any]],
+        agents: Mapping[str, AgentLike],
         kinds: Iterable[type[Kind]],
         types: Mapping[str, Any] | None = None,
     ) -> None:

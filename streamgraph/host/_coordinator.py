@@ -19,7 +19,7 @@ from streamgraph.kernel import Continue, Interrupt, Kernel, Launch, Step, Verdic
 from streamgraph.log import Append, Frame, RunInfo
 from streamgraph.values import storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import RunSuspended, StreamgraphError
+from streamgraph.vocabulary.errors import RunSuspended, StoreAway, StreamgraphError
 from streamgraph.vocabulary.facts import encode_inputs
 from streamgraph.vocabulary.records import Record, encode_records
 
@@ -203,8 +203,12 @@ class Coordinator:
 
     def give_up(self, error: Exception) -> None:
         """An operator kind, or the kernel itself, has raised. That costs this run its turn, and no other."""
-        trouble = storable(f"deciding its next step raised {type(error).__name__}: {error}")
-        logger.error("run %r is parked: %s", self.id, trouble, exc_info=error)
+        trouble = None
+        if isinstance(error, StoreAway):  # It only lacked a payload, and goes on from its log when the store is back.
+            self.engine.on_lost(self)
+        else:
+            trouble = storable(f"deciding its next step raised {type(error).__name__}: {error}")
+            logger.error("run %r is parked: %s", self.id, trouble, exc_info=error)
         self.drop(trouble, error)
         self.engine.storage.submit(lambda store: store.release(self.id, self.epoch, trouble), lambda *_: None)
 

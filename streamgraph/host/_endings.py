@@ -10,7 +10,7 @@ from streamgraph.kernel import Attempt
 from streamgraph.runtimes import Agent
 from streamgraph.values import NOTHING, Fetch, Ref, encode, storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import BadValue, Fenced, NotPerformed, RetryAfter
+from streamgraph.vocabulary.errors import AttemptLost, BadValue, Fenced, NotPerformed, RetryAfter
 from streamgraph.vocabulary.outcomes import Failure
 
 MAX_MESSAGE = 2000
@@ -75,8 +75,10 @@ def summary(error: BaseException) -> str:
     return storable("".join(traceback.format_exception_only(error)).strip())[:MAX_MESSAGE]
 
 
-def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> facts.Failed:
+def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> facts.Failed | facts.Lost:
     id = attempt.id
+    if isinstance(error, AttemptLost):
+        return facts.Lost(id)
     # Not having run shows that nothing happened, except for a `reconcile` function, which has then found nothing out.
     nothing_happened = not attempt.reconciling
     if isinstance(error, Rejected):

@@ -20,7 +20,7 @@ from streamgraph.host._storage import Storage
 from streamgraph.log import Append
 from streamgraph.runtimes import Threads
 from streamgraph.scheduler import Limits, Scheduler
-from streamgraph.vocabulary.errors import RunSuspended, StoreError
+from streamgraph.vocabulary.errors import RunSuspended, StoreAway, StoreError
 from streamgraph.vocabulary.outcomes import Delta
 from streamgraph.workspaces import Copies
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("streamgraph")
 
+QUICK_SECONDS = 0.001
 RETRY_SECONDS = (0.05, 0.25, 1.0)  # Nothing has been acted on, so a failed commit can simply be made again.
 
 
@@ -55,6 +56,7 @@ class Engine:
         self.tool_records = tool_records
         self.watchers: dict[str, set[Callable[[Delta], None]]] = {}  # Of each run's deltas.
         self.granting = True
+        self.executing = 0
         self.coordinators: dict[str, Coordinator] = {}
         self.troubles: dict[str, str] = {}  # Why this host let go of a run that has not ended.
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -66,6 +68,7 @@ class Engine:
         # Only something that cancels every task, as `asyncio.run` does on its way out, ever cancels this one.
         self._canary = self.spawn(_wait_for_ever())
         self._stirred: dict[Coordinator, None] = {}
+        self._commit_began = self._commit_ended = 0.0
         self._due = False  # A cycle is wanted.
         self._busy = False  # One is scheduled or committing.
         self._alarm: asyncio.TimerHandle | None = None
@@ -156,12 +159,25 @@ class Engine:
 
     def _commit(self, batch: list[tuple[Coordinator, Append]], tries: int) -> None:
         appends = [append for _, append in batch]
-        self.storage.submit(lambda store: store.commit(appends), partial(self._committed, batch, tries))
+        done, began = partial(self._committed, batch, tries), time.perf_counter()
+        # In a run of instant steps, the hop to the writing thread and back costs as much as the sync. The loop makes
+        # the sync itself only then: with no agent running, and only for as long as the disk answers at once.
+        hurried = began - self._commit_ended < QUICK_SECONDS and self._commit_ended - self._commit_began < QUICK_SECONDS
+        self._commit_began = began
+        if hurried and not self.executing and len(appends) == 1 and not appends[0].blobs:
+            try:
+                refused = self.storage.commit_at_once(appends)
+            except Exception as error:
+                return done(set(), error)
+            if refused is not None:
+                return done(refused, None)
+        return self.storage.commit(appends, done)
 
     def _committed(
         self, batch: list[tuple[Coordinator, Append]], tries: int, refused: set[str], error: BaseException | None
     ) -> None:
-        if isinstance(error, StoreError) and tries < len(RETRY_SECONDS):
+        self._commit_ended = time.perf_counter()
+        if isinstance(error, StoreError) and not isinstance(error, StoreAway) and tries < len(RETRY_SECONDS):
             self.loop.call_later(RETRY_SECONDS[tries], self._commit, batch, tries + 1)
             return
         for coordinator, append in batch:

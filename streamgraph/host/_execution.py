@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,12 +48,13 @@ class Execution:
     def __init__(self, coordinator: Coordinator, attempt: Attempt) -> None:
         self.attempt = attempt
         self.loop = coordinator.engine.loop
-        self.fetch = coordinator.fetch
+        self.fetch: Callable[..., bytes] = coordinator.fetch
         self._coordinator = coordinator
         self._seat = seat = coordinator.permits.seats[attempt.node]
         self._granted_at = seat.granted_at
         self._agent: Agent[..., Any] = coordinator.catalog.agents[seat.spec.agents[attempt.work.agent]]
         seat.executions += 1
+        coordinator.engine.executing += 1
         self.task = self.loop.create_task(self._run(), context=coordinator.variables.copy())
 
     # What the coordinator asks of it.
@@ -145,7 +147,7 @@ class Execution:
 
     async def _run(self) -> None:
         attempt, coordinator = self.attempt, self._coordinator
-        fact: facts.Succeeded | facts.Failed
+        fact: facts.Succeeded | facts.Failed | facts.Lost
         try:
             data = await (self._call_in_workspace() if self._seat.spec.workspace else self._call())
             fact = facts.Succeeded(attempt.id, stow(data, coordinator.blobs))
@@ -180,6 +182,8 @@ class Execution:
 
     async def _call(self) -> bytes:
         attempt, agent, spec = self.attempt, self._agent, self._seat.spec
+        if self._coordinator.engine.storage.remote:
+            await self._fetch_ahead()
         if self.interrupted or attempt.fenced:
             raise _endings.Rejected("cancelled", "it was cancelled before it began", called=False)
         call = agent.reconcile if attempt.reconciling else agent.call
@@ -214,7 +218,22 @@ class Execution:
                 self._watch.pause()
         return _endings.encoded_result(value, attempt, agent, self._seat.check_output, self.fetch)
 
-    def _finish(self, fact: facts.Succeeded | facts.Failed) -> None:
+    async def _fetch_ahead(self) -> None:
+        """Get all that will be read without `await`, then make sure that this host may still act.
+
+        One that was frozen past its lease has dropped its runs by the time this returns.
+        """
+        storage, work, spec = self._coordinator.engine.storage, self.attempt.work, self._seat.spec
+        refs = [*work.arguments, *(work.journal or ()), *(each.value for each in (work.messages or {}).values())]
+        refs += [work.checkpoint.value] if work.checkpoint else []
+        refs += [self._coordinator.kernel.start.context] if spec.context else []
+        try:
+            self.fetch = await storage.prefetch(refs, self._coordinator.fetch)
+        except StoreError as error:
+            raise _endings.Unready(f"an input of {spec.name!r} cannot be read: {error}") from None
+        await storage.assured()
+
+    def _finish(self, fact: facts.Succeeded | facts.Failed | facts.Lost) -> None:
         coordinator, seat, usage = self._coordinator, self._seat, self.attempt.usage
         engine = coordinator.engine
         if self._grace:
@@ -231,6 +250,7 @@ class Execution:
             engine.stir()
         coordinator.executions.pop(self.attempt.id, None)
         seat.executions -= 1
+        engine.executing -= 1
         if not seat.executions:
             coordinator.permits.vacate(seat)
         del self.task

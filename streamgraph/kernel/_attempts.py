@@ -105,20 +105,29 @@ def ask_back(attempt: Attempt) -> None:
 def lose_all(kernel: Kernel, reason: str) -> None:
     cause = kernel.cause
     for attempt in list(kernel.attempts.values()):
-        node, work = attempt.node, attempt.work
-        owns_work = _end(attempt, lost=True)
-        lost = record(attempt, "AttemptLost", cause, usage=attempt.usage, data={"reason": reason})
-        error = Failure("lost", f"it was interrupted ({reason})")
-        if attempt.external:
-            _doubt(attempt, error, lost.position, owns_work)
-        elif owns_work:
-            work.losses += reason == "crash"
-            if work.losses < MAX_LOSSES:
-                _work.requeue(node, work)
-            elif attempt.reconciling:
-                _questions.doubt(node, work, error, lost.position)
-            else:
-                _work.fail(node, work, Failure("lost", f"{error.message}, {MAX_LOSSES} times"), (lost.position,))
+        _lose(attempt, reason, cause)
+
+
+def _on_lost(kernel: Kernel, fact: facts.Lost) -> None:
+    if attempt := kernel.attempts.get(fact.attempt):
+        _lose(attempt, "runtime")
+
+
+def _lose(attempt: Attempt, reason: str, *causes: int) -> None:
+    node, work = attempt.node, attempt.work
+    owns_work = _end(attempt, lost=True)
+    lost = record(attempt, "AttemptLost", *causes, usage=attempt.usage, data={"reason": reason})
+    error = Failure("lost", f"it was interrupted ({reason})")
+    if attempt.external:
+        _doubt(attempt, error, lost.position, owns_work)
+    elif owns_work:
+        work.losses += reason in ("crash", "runtime")
+        if work.losses < MAX_LOSSES:
+            _work.requeue(node, work)
+        elif attempt.reconciling:
+            _questions.doubt(node, work, error, lost.position)
+        else:
+            _work.fail(node, work, Failure("lost", f"{error.message}, {MAX_LOSSES} times"), (lost.position,))
 
 
 def _lend(attempt: Attempt, reason: str) -> None:
@@ -345,6 +354,7 @@ HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Succeeded: _on_succeeded,
     facts.Failed: _on_failed,
     facts.Abandoned: _on_abandoned,
+    facts.Lost: _on_lost,
     facts.TimedOut: _on_timed_out,
     facts.Used: _on_used,
     facts.Emitted: _unless_fenced(_on_emitted),

@@ -51,6 +51,14 @@ class StoreDamaged(StoreError):
     """Stored bytes do not match their checksum, or some are missing."""
 
 
+class StoreAway(StoreError):
+    """The store's server cannot be reached at present. It is worth trying again."""
+
+
+class LeaseLost(StoreError):
+    """This writer was silent for so long that others took it for dead. Its runs and permits are no longer its own."""
+
+
 class RunNotFound(StreamgraphError, LookupError):
     """The store has no run with this id."""
 
@@ -98,6 +106,10 @@ class RetryAfter(Exception):
 
 class NotPerformed(Exception):
     """Raised by an agent that is sure that its external effect did not happen, which makes a retry safe."""
+
+
+class AttemptLost(Exception):
+    """Raised by a runtime whose machine or process vanished. As after a crash, the work runs again if that is safe."""
 
 
 class Fenced(Exception):

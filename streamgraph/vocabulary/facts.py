@@ -170,6 +170,10 @@ class Identified(AttemptFact, tag=34):
     id: str
 
 
+class Lost(AttemptFact, tag=35):
+    """Whatever ran it has vanished."""
+
+
 Fact = (
     Started
     | Suspended
@@ -196,6 +200,7 @@ Fact = (
     | AdviceTaken
     | ToolUsed
     | Identified
+    | Lost
 )
 
 

@@ -41,7 +41,7 @@ RecordType = Literal[
     "AttemptContinued",
     # The end of an attempt whose work goes on, or had already been cancelled. usage: that attempt's total.
     "AttemptFailed",  # error. data: trace?, retry_at?
-    "AttemptLost",  # data: reason (crash, suspended, forked)
+    "AttemptLost",  # data: reason (crash, suspended, forked, runtime)
     "AttemptDiscarded",  # It had been told to stop, and now has. value?; error?. data?: abandoned
     # The end of a piece of work whose outcome is not itself an output, such as a loop's round.
     "StepEnded",  # status; value?; error?; usage?. data?: step, trace, reused
