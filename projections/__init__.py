@@ -1,7 +1,7 @@
 """Read models: what a run's records say. They need records only, so reading a run never runs anyone's code."""
 
-from streamgraph.projections._artifacts import Artifact
-from streamgraph.projections._audit import Decision
+from streamgraph.projections._artifacts import Artifact, artifacts_in
+from streamgraph.projections._audit import Decision, decisions_in
 from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
 from streamgraph.projections._fold import RunProjection
@@ -76,7 +76,9 @@ __all__ = [
     "Track",
     "UnknownOutcome",
     "Wait",
+    "artifacts_in",
     "as_json",
+    "decisions_in",
     "elapsed",
     "first",
     "label",

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from streamgraph.builder import Graph
     from streamgraph.contract import Kind
     from streamgraph.replay import Forecast, Rerun, RerunOptions
+    from streamgraph.runtimes import AgentLike
 
 FOLLOW_SECONDS = 0.05
 TRACKS = 60
@@ -189,7 +190,7 @@ class StoredRun:
 
     def rerun(
         self,
-        code: "Graph[Any] | Mapping[str, Callable[..., Any]]",
+        code: "Graph[Any] | Mapping[str, AgentLike]",
         operator: str,
         key: str | None = None,
         **options: "Unpack[RerunOptions]",

@@ -11,6 +11,7 @@ from streamgraph.admission import Topology
 from streamgraph.kernel import Kernel
 from streamgraph.vocabulary import controls as c
 from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.outcomes import USER, Actor
 from streamgraph.vocabulary.plans import Plan
 
 Place = str | tuple[str, str]  # An operator, or one of its items.
@@ -24,6 +25,11 @@ class Changes(msgspec.Struct, kw_only=True):
     controls: Sequence[c.Control] = ()
     repeat_effects: bool = False  # Consent to doing again, unasked, what has already been done to the world.
     source: str | None = None
+    reason: str = ""
+    actor: Actor = USER
+    actor: Actor = USER
+    reason: str = ""
+    resuming: bool = False  # It is to go on at once, so it is not stored without its agents.
 
 
 def controls_for(kernel: Kernel, authored: Mapping[str, dict[str, Any]], changes: Changes) -> list[c.Control]:

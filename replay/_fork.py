@@ -17,12 +17,11 @@ from streamgraph.projections import read_records
 from streamgraph.replay._changes import Changes, controls_for, note_authored, runs_anyway
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._rebuild import first_topology, started_with
-from streamgraph.values import encode, stow
+from streamgraph.values import encode, storable, stow
 from streamgraph.vocabulary import controls as c
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.grants import Grants
-from streamgraph.vocabulary.outcomes import USER
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
 Effects = dict[tuple[str, str | None], dict[str, None]]
@@ -59,7 +58,7 @@ class Fork:
             type(at) is not int or not 0 < at < 2**62 or not any(read_records(store, parent, at - 1))
         ):
             raise StreamgraphError(f"run {parent!r} has no position {at!r} to fork from")
-        self._source = self.parent.source
+        self._changes = Changes()
         try:
             self._inherit(at)
         except _Overshot as overshot:
@@ -75,13 +74,13 @@ class Fork:
 
     def change(self, changes: Changes) -> None:
         kernel, grants = self._kernel, self._grants
-        self._source = changes.source or self._source
+        self._changes = changes
         controls = controls_for(kernel, self._authored, changes)
         altered = any(not isinstance(control, c.SetBudget | c.RetryOperator) for control in controls)
         effects = [] if changes.repeat_effects else self._later_effects(altered)
         pause = self._now - kernel.now
         forked = facts.Forked(self.parent.id, pause, grants.agents, grants.pools, effects, changes.repeat_effects)
-        kernel.apply(kernel.now, forked)
+        kernel.apply(kernel.now, replace(forked, actor=changes.actor, reason=storable(changes.reason)))
         for control in controls:
             if not runs_anyway(kernel, control):
                 self._control(control)
@@ -94,7 +93,7 @@ class Fork:
     def store(self, store: Store, id: str) -> None:
         """Create the run, suspended."""
         parent = self.parent
-        for node in self._kernel.nodes.values():
+        for node in self._kernel.nodes.values() if self._changes.resuming else ():
             if not node.end and (missing := set(node.spec.agents) - self._grants.agents.keys()):
                 raise StreamgraphError(
                     f"operator {node.name!r} needs agent {min(missing)!r}, so run {parent.id!r} was not forked. "
@@ -102,7 +101,7 @@ class Fork:
                 )
         info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=parent.labels, created=self._now)
         appends = [Append(id, 1, frame) for frame in self._frames]
-        appends[0].create, appends[0].blobs = replace(info, source=self._source), self._blobs
+        appends[0].create, appends[0].blobs = replace(info, source=self._changes.source or parent.source), self._blobs
         if store.commit(appends):
             raise StreamgraphError(f"run {id!r} exists already; give the fork another id")
         store.release(id, 1)
@@ -183,7 +182,7 @@ class Fork:
         if "value" in data:
             data["value"] = stow(encode(data["value"]), self._blobs)
         key = f"fork:{kernel.position}"
-        kernel.apply(self._now, facts.Controlled(key, USER, [data]))
+        kernel.apply(self._now, facts.Controlled(key, self._changes.actor, [data]))
         if not (receipt := kernel.receipts[key]).applied:
             raise StreamgraphError(f"run {self.parent.id!r} cannot be forked with {control.type}: {receipt.reason}")
 

@@ -26,7 +26,7 @@ _DATA = _names("""
     graph budget revision parent position waiting_for failures unknown_outcomes results many agent step reconcile effect
     queued done total model tool retry_at abandoned reused count items generation resource holders until version
     upstream scope unit spent limit held gate topic deadline decision verdict turn delivery after quiescent branch
-    imported flags_failures time inferred continued role
+    imported flags_failures time inferred continued role attempts counts_tokens counts_usd
 """)
 _DATA_TEXTS = _names("text label prompt trace refusal reason message")
 _DATA_NAMES = _names("key id call source")

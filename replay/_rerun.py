@@ -21,7 +21,7 @@ from streamgraph.log import Store
 from streamgraph.projections import History, Mention, Report, Span, label, total_of
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._rebuild import kernel_at, kinds_with
-from streamgraph.runtimes import BlockingContext, Context, as_agent
+from streamgraph.runtimes import AgentLike, BlockingContext, Context, as_agent
 from streamgraph.values import Ref, encode, fingerprint, plain
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import StreamgraphError
@@ -58,7 +58,7 @@ class Rerun(Report, kw_only=True):
 def rerun(
     store: Store,
     history: History,
-    code: Graph[Any] | Mapping[str, Callable[..., Any]],
+    code: Graph[Any] | Mapping[str, AgentLike],
     operator: str,
     key: str | None,
     **options: Unpack[RerunOptions],
@@ -136,7 +136,7 @@ def _side_loop() -> Iterator[asyncio.AbstractEventLoop]:
 class _Bench:
     """Stands in for the host."""
 
-    interrupted = False
+    interrupted = watched = False
     tool_records = "none"
 
     def __init__(

@@ -18,20 +18,21 @@ _GIVEN_BY_CODE = {"unknown_agent", "unknown_pool", "unknown_tool", "unknown_work
 @click.command()
 @click.argument("plan")
 @options.agents_option
+@options.catalog_option
 @options.limit_option
 @options.unused_db_option
 @options.json_option
-def check(plan: str, agents: str | None, limits: dict[str, Any], as_json: bool) -> None:
+def check(plan: str, agents: str | None, catalog: str | None, limits: dict[str, Any], as_json: bool) -> None:
     """Report all that is wrong with a plan file or a Python graph.
 
-    Without --agents, a plan file's agents, tools, pools and workspaces are taken on trust.
+    Without --agents or --catalog, a plan file's agents, tools, pools and workspaces are taken on trust.
     """
     from streamgraph import projections
     from streamgraph.cli._code import is_python
 
-    has_catalog = bool(agents) or is_python(plan)
+    has_catalog = bool(agents or catalog) or is_python(plan)
     excused = _GIVEN_AT_START if has_catalog else _GIVEN_AT_START | _GIVEN_BY_CODE
-    violations = [each for each in _violations(plan, agents, limits) if each.code not in excused]
+    violations = [each for each in _violations(plan, agents, catalog, limits) if each.code not in excused]
     if as_json:
         report_json({"admitted": not violations, "violations": projections.as_json(violations)})
     elif violations:
@@ -42,7 +43,7 @@ def check(plan: str, agents: str | None, limits: dict[str, Any], as_json: bool) 
         raise SystemExit(Exit.REJECTED)
 
 
-def _violations(file: str, agents: str | None, limits: dict[str, Any]) -> "list[Violation]":
+def _violations(file: str, agents: str | None, catalog: str | None, limits: dict[str, Any]) -> "list[Violation]":
     from streamgraph.admission import admit
     from streamgraph.builder import locate, read_plan
     from streamgraph.cli._code import is_python
@@ -51,11 +52,11 @@ def _violations(file: str, agents: str | None, limits: dict[str, Any]) -> "list[
     from streamgraph.replay import kinds_with
     from streamgraph.vocabulary.errors import PlanRejected
 
-    source = Source.of(file if is_python(file) else None, agents, limits)
+    source = Source.of(file if is_python(file) else None, agents, limits, catalog)
     code = source.load()
     graph = code.graph(source.variable) if source.graph else None
-    catalog = {**code.agents(), **(graph.agents if graph else {})}
-    grants = grants_for(catalog, code.limits(limits), code.workspaces())
+    entries = {**code.agents(), **(graph.agents if graph else {})}
+    grants = grants_for(entries, code.limits(limits), code.workspaces())
     kinds = kinds_with([*code.kinds(), *(graph.kinds.values() if graph else ())])
     try:
         admit(graph.plan() if graph else read_plan(file), grants, kinds)

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -15,9 +15,10 @@ from types import ModuleType
 from typing import Any
 
 from streamgraph import replay
+from streamgraph.adapters.catalog import Catalog, load_catalog
 from streamgraph.builder import Graph
 from streamgraph.contract import Kind
-from streamgraph.runtimes import Agent
+from streamgraph.runtimes import Agent, AgentLike, is_model_agent
 from streamgraph.vocabulary.errors import StreamgraphError
 
 _NOT_THE_USERS = (
@@ -40,12 +41,13 @@ def split_target(target: str) -> tuple[str, str | None]:
 
 
 class Code:
-    """What a module defines; nothing, if `location` is None."""
+    """What a module defines, laid over what a catalog file declares. Either may be None."""
 
-    def __init__(self, location: str | None, *, for_graph: bool = False) -> None:
+    def __init__(self, location: str | None, *, catalog: str | None = None, for_graph: bool = False) -> None:
         self._for_graph = for_graph
         self._location = location
         self._names: dict[str, Any] = vars(_import(location)) if location else {}
+        self.catalog = load_catalog(catalog) if catalog else Catalog()
 
     def graph(self, name: str | None, called: str | None = None) -> Graph:
         """The graph in the variable `name`. By default the one with the title `called`, the only one, or `graph`."""
@@ -60,7 +62,10 @@ class Code:
             raise StreamgraphError(f"{self._location} {problem}. Add one of these: :{', :'.join(graphs)}")
         return graphs[name or "graph"]
 
-    def agents(self) -> Mapping[str, Callable[..., Any]]:
+    def agents(self) -> Mapping[str, AgentLike]:
+        return {**self.catalog.agents, **self._own_agents()}
+
+    def _own_agents(self) -> Mapping[str, AgentLike]:
         """Its `agents` dict, or else its public `Agent`s and functions. A plan must not reach a function it imports."""
         if isinstance(declared := self._names.get("agents"), Mapping):
             return declared
@@ -70,7 +75,9 @@ class Code:
             name: value
             for name, value in self._names.items()
             if not name.startswith("_")
-            if isinstance(value, Agent) or (inspect.isfunction(value) and value.__module__ == self._names["__name__"])
+            if isinstance(value, Agent)
+            or is_model_agent(value)
+            or (inspect.isfunction(value) and value.__module__ == self._names["__name__"])
         }
 
     def kinds(self) -> list[type[Kind]]:
@@ -82,10 +89,10 @@ class Code:
         return [each for each in classes if hasattr(each, "name") and not each.__module__.startswith("streamgraph.")]
 
     def limits(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self._mapping("limits"), **overrides}
+        return {**self.catalog.limits, **self._mapping("limits"), **overrides}
 
     def workspaces(self) -> Mapping[str, Any]:
-        return self._mapping("workspaces")
+        return {**self.catalog.workspaces, **self._mapping("workspaces")}
 
     def deps(self) -> Any:
         return self._names.get("deps")

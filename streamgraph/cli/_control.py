@@ -101,7 +101,7 @@ def control(
     controls = [{**each, **given} for each in _controls(action, list(words))]
     with projections.open_runs(db) as store:  # A host would create a store at a mistyped path.
         store.get(run)
-    receipt = asyncio.run(_send(db, run, controls, once, actor or _login_name()))
+    receipt = asyncio.run(_send(db, run, controls, once, actor or login_name()))
     if as_json:
         report_json(projections.as_json(receipt))
     elif receipt.applied:
@@ -112,7 +112,7 @@ def control(
         raise SystemExit(Exit.REFUSED)
 
 
-def _login_name() -> str | None:
+def login_name() -> str | None:
     try:
         return getuser()
     except (KeyError, OSError):  # As in a container that runs under a bare user id.

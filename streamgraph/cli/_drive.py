@@ -44,7 +44,7 @@ def host_for(source: Source, code: Code, db: str, grace: float) -> Host:
 
 def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool) -> NoReturn:
     """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly."""
-    host, follower = host_for(source, code, db, grace), _Follower(db, grace)
+    host, follower = host_for(source, code, db, grace), Follower(db, grace)
     with redirect_stdout(sys.stderr):  # What agents print must not mix with the result.
         snapshot = asyncio.run(follower.follow(host, begin))
     conclude(snapshot, db, as_json, follower.interruption)
@@ -79,7 +79,7 @@ def _exit_on(signal_number: int) -> Exit:
     return Exit.TERMINATED if signal_number == signal.SIGTERM else Exit.INTERRUPTED
 
 
-class _Follower:
+class Follower:
     def __init__(self, db: str, grace: float) -> None:
         self.interruption: int | None = None
         self._db = db

@@ -31,9 +31,12 @@ KEYS_SHOWN = 10
 )
 @click.option("--budget", multiple=True, metavar="UNIT=N", callback=options.to_settings, help="Another budget.")
 @click.option("--repeat-effects", is_flag=True, help="Do again, unasked, what the parent did to the world.")
+@click.option("--reason", default="", metavar="TEXT", help="Why, for the audit trail.")
 @click.option("--dry-run", is_flag=True, help="List what would run, and store nothing.")
 @click.option("--id", metavar="ID", help="The new run's id.")
+@click.option("--reason", default="", metavar="TEXT", help="Why, for the audit trail.")
 @options.agents_option
+@options.catalog_option
 @options.limit_option
 @options.grace_option
 @options.db_option
@@ -47,9 +50,12 @@ def fork(
     results: dict[str, Any],
     budget: dict[str, Any],
     repeat_effects: bool,
+    reason: str,
     dry_run: bool,
     id: str | None,
+    reason: str,
     agents: str | None,
+    catalog: str | None,
     limits: dict[str, Any],
     grace: float,
     db: str,
@@ -63,8 +69,10 @@ def fork(
 
     from streamgraph.builder import load_plan
     from streamgraph.cli._code import is_python
+    from streamgraph.cli._control import login_name
     from streamgraph.cli._drive import drive, host_for
     from streamgraph.cli._source import Source
+    from streamgraph.vocabulary.outcomes import Actor
 
     if "failed" in redo and len(redo) > 1:
         raise click.UsageError("--redo takes `failed` alone, or else operators and items.")
@@ -72,7 +80,7 @@ def fork(
     with options.stored_run(db, run) as stored:
         info, names = stored.info(), {spec["name"] for spec in stored.plan()["operators"]}
     plan = load_plan(file) if file and not is_python(file) else None
-    source = Source.recall(info, Source.of(None if plan else file, agents, limits))
+    source = Source.recall(info, Source.of(None if plan else file, agents, limits, catalog))
     code = source.load()
     graph = code.graph(source.variable, info.graph) if source.graph else None
     changes: dict[str, Any] = {
@@ -82,6 +90,9 @@ def fork(
         "results": {_place(each, names): value for each, value in results.items()},
         "budget": budget,
         "repeat_effects": repeat_effects,
+        "reason": reason,
+        "reason": reason,
+        "actor": Actor("user", login_name()),
         "source": source.as_text(),
         **({} if input is None else {"input": options.json_or_text(input)}),
     }

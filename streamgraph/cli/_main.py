@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from streamgraph.cli._ask import ask
 from streamgraph.cli._audit import audit
 from streamgraph.cli._check import check
 from streamgraph.cli._control import control
@@ -17,6 +18,7 @@ from streamgraph.cli._exits import Exit
 from streamgraph.cli._export import export
 from streamgraph.cli._fork import fork
 from streamgraph.cli._import import import_
+from streamgraph.cli._mcp import mcp
 from streamgraph.cli._plan import plan
 from streamgraph.cli._records import records
 from streamgraph.cli._replay import replay
@@ -25,6 +27,7 @@ from streamgraph.cli._resume import resume
 from streamgraph.cli._run import run
 from streamgraph.cli._runs import runs
 from streamgraph.cli._schema import schema
+from streamgraph.cli._serve import serve
 from streamgraph.cli._show import show
 from streamgraph.cli._step import step
 from streamgraph.cli._text import tell
@@ -56,7 +59,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(run, resume, runs, show, control),
+        *(run, resume, runs, show, control, serve, ask, mcp),
         *(why, timeline, cost, records, step, plan, audit, diff, whatif, replay, rerun, fork, export, import_),
         *(check, draw, schema, verify, archive, delete),
     ],

@@ -1,7 +1,6 @@
 """Options that several commands share, and how typed words become values."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -23,13 +22,16 @@ db_option = click.option(
     envvar="STREAMGRAPH_DB",
     show_default=True,
     show_envvar=True,
-    metavar="PATH",
+    metavar="PATH_OR_URL",
     help="The store.",
 )
 # Commands that need no store accept it too, so that an alias or a script can pass it to all alike.
 unused_db_option = click.option("--db", expose_value=False, hidden=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 agents_option = click.option("--agents", metavar="MODULE_OR_FILE", help="The code that has a plan's agents.")
+catalog_option = click.option(
+    "--catalog", envvar="STREAMGRAPH_CATALOG", show_envvar=True, metavar="FILE", help="A catalog file of agents."
+)
 kinds_option = click.option("--kinds", metavar="MODULE_OR_FILE", help="The code that defines your own kinds.")
 limit_option = click.option(
     "--limit",
@@ -147,4 +149,6 @@ def read_text(path: str) -> str:
 
 def full_path(db: str) -> str:
     """The store's path as it would be typed in any folder."""
-    return os.path.abspath(os.path.expanduser(db)) if db and ":" not in db else db
+    from streamgraph.log import full_address
+
+    return full_address(db)

@@ -21,6 +21,7 @@ from streamgraph.cli._text import one_line, report, report_json, tell, value_tex
 @click.option("--allow-effects", is_flag=True, help="Let it do again whatever it does to the world.")
 @click.option("--workspace", type=click.Path(exists=True, file_okay=False), help="The folder for it to work in.")
 @options.agents_option
+@options.catalog_option
 @options.db_option
 @options.json_option
 def rerun(
@@ -33,6 +34,7 @@ def rerun(
     allow_effects: bool,
     workspace: str | None,
     agents: str | None,
+    catalog: str | None,
     db: str,
     as_json: bool,
 ) -> None:
@@ -48,13 +50,13 @@ def rerun(
     folder = workspace and os.path.abspath(workspace)
     with options.stored_run(options.full_path(db), run) as stored:
         info = stored.info()
-        source = Source.recall(info, Source.of(file, agents, {}))
+        source = Source.recall(info, Source.of(file, agents, {}, catalog))
         code = source.load()
-        catalog = {**code.agents(), **(code.graph(source.variable, info.graph).agents if source.graph else {})}
+        entries = {**code.agents(), **(code.graph(source.variable, info.graph).agents if source.graph else {})}
         try:
             with redirect_stdout(sys.stderr):  # What the agent prints must not mix with its result.
                 result = stored.rerun(
-                    catalog,
+                    entries,
                     operator,
                     item,
                     position=position,

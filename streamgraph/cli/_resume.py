@@ -5,18 +5,27 @@ from typing import Any
 import click
 
 from streamgraph.cli import _options as options
+from streamgraph.cli._ask import resume_if_asked
 
 
 @click.command()
 @click.argument("run")
 @click.argument("file", required=False)
 @options.agents_option
+@options.catalog_option
 @options.limit_option
 @options.grace_option
 @options.db_option
 @options.json_option
 def resume(
-    run: str, file: str | None, agents: str | None, limits: dict[str, Any], grace: float, db: str, as_json: bool
+    run: str,
+    file: str | None,
+    agents: str | None,
+    catalog: str | None,
+    limits: dict[str, Any],
+    grace: float,
+    db: str,
+    as_json: bool,
 ) -> None:
     """Go on with a suspended run and print its result.
 
@@ -32,7 +41,8 @@ def resume(
         info = stored.info()
         if info.ended is not None:
             conclude(stored.snapshot(), db, as_json)
-    source = Source.recall(info, Source.of(file, agents, limits))
+    resume_if_asked(run, info.source, db, grace, as_json)
+    source = Source.recall(info, Source.of(file, agents, limits, catalog))
     code = source.load()
     graph = code.graph(source.variable, info.graph) if source.graph else None
     drive(lambda host: host.resume(run, graph), source, code, db, grace, as_json)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @click.argument("input", required=False)
 @click.option("--input-file", metavar="PATH", help="Read the input from this file, or from standard input for -.")
 @options.agents_option
+@options.catalog_option
 @click.option("--id", metavar="ID", help="The run's id. The same id again resumes that run, or gives its result.")
 @options.limit_option
 @click.option(
@@ -42,6 +43,7 @@ def run(
     input: str | None,
     input_file: str | None,
     agents: str | None,
+    catalog: str | None,
     id: str | None,
     limits: dict[str, Any],
     budget: dict[str, Any],
@@ -64,7 +66,7 @@ def run(
     from streamgraph.vocabulary.errors import PlanRejected, RunConflict
 
     value, terms, db = _input(input, input_file), _budget(budget), options.full_path(db)
-    source = Source.of(file if is_python(file) else None, agents, limits)
+    source = Source.of(file if is_python(file) else None, agents, limits, catalog)
     code = source.load()
     plan = code.graph(source.variable) if source.graph else load_plan(file)
 

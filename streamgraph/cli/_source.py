@@ -18,16 +18,17 @@ class Source(msgspec.Struct, omit_defaults=True):
     agents: str | None = None
     """A file or a module, for a run of a plan file."""
     limits: dict[str, Any] = {}
+    catalog: str | None = None
 
     @classmethod
-    def of(cls, graph: str | None, agents: str | None, limits: dict[str, Any]) -> Self:
+    def of(cls, graph: str | None, agents: str | None, limits: dict[str, Any], catalog: str | None = None) -> Self:
         """From what was typed in the current folder."""
         if graph and agents:
             raise click.UsageError("--agents is for plan files. A Python graph brings its own agents.")
         if graph and not is_python(graph):
             raise click.UsageError(f"expected FILE.py or FILE.py:NAME, but got {graph!r}. For agents, use --agents.")
         graph, agents = (os.path.abspath(each) if each and is_python(each) else each for each in (graph, agents))
-        return cls(os.getcwd(), graph, agents, limits)
+        return cls(os.getcwd(), graph, agents, limits, catalog and os.path.abspath(catalog))
 
     @classmethod
     def recall(cls, info: RunInfo, typed: Self) -> Self:
@@ -38,7 +39,8 @@ class Source(msgspec.Struct, omit_defaults=True):
             return typed
         code = typed if typed.graph or typed.agents else stored
         is_module = typed.agents and not is_python(typed.agents)  # Which is looked for in the current folder.
-        return cls((typed if is_module else stored).folder, code.graph, code.agents, stored.limits | typed.limits)
+        folder = (typed if is_module else stored).folder
+        return cls(folder, code.graph, code.agents, stored.limits | typed.limits, typed.catalog or stored.catalog)
 
     def as_text(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -51,4 +53,5 @@ class Source(msgspec.Struct, omit_defaults=True):
         """Go to the run's folder if it is still there, and import the code."""
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
-        return Code(split_target(self.graph)[0], for_graph=True) if self.graph else Code(self.agents)
+        location = split_target(self.graph)[0] if self.graph else self.agents
+        return Code(location, catalog=self.catalog, for_graph=bool(self.graph))

@@ -71,4 +71,6 @@ def moment(time: float) -> str:
 
 def command(db: str, *words: str) -> str:
     """A command that can be pasted into a shell in any folder."""
-    return shlex.join(["streamgraph", *words, "--db", db])
+    from streamgraph.log import public_address
+
+    return shlex.join(["streamgraph", *words, "--db", public_address(db)])

@@ -26,7 +26,7 @@ _QUESTION_ROWS = 6
 def watching(db: str) -> Iterator[Watcher]:
     console = Console(stderr=True)
     if not console.is_interactive:
-        yield _Lines(db).show
+        yield Lines(db).show
         return
 
     def draw(snapshot: Snapshot) -> None:
@@ -39,7 +39,7 @@ def watching(db: str) -> Iterator[Watcher]:
         yield draw
 
 
-class _Lines:
+class Lines:
     def __init__(self, db: str) -> None:
         self._db = db
         self._said: dict[str, tuple[str, float]] = {}  # By operator: its latest line, and when.

@@ -10,6 +10,7 @@ from streamgraph.builder import Graph
 from streamgraph.replay import Changes
 from streamgraph.vocabulary.controls import Control, batch_adapter
 from streamgraph.vocabulary.errors import BadValue
+from streamgraph.vocabulary.outcomes import USER, Actor
 from streamgraph.vocabulary.plans import Budget, Plan
 
 
@@ -27,6 +28,9 @@ class ForkOptions(TypedDict, total=False):
     controls: Sequence[Control | Mapping[str, Any]]
     repeat_effects: bool
     """Consent to doing again what the parent did to the world. Without it, such work waits at a gate."""
+    actor: Actor
+    reason: str
+    """Who forks, and why, for the audit trail."""
     source: str | None
     """As for `start`; by default, the parent's."""
 
@@ -50,8 +54,19 @@ def changes_of(options: ForkOptions, plan: Plan | None) -> Changes:
     redo = options.get("redo", ())
     for place in [redo] if isinstance(redo, str) else redo:
         _place(place)
-    repeat, source = options.get("repeat_effects", False), options.get("source")
-    return Changes(redo=redo, plan=plan, controls=checked, repeat_effects=repeat, source=source)
+    actor, reason = options.get("actor", USER), options.get("reason", "")
+    if not (isinstance(actor, Actor) and actor.kind == "user" and isinstance(reason, str)):
+        raise BadValue(f"a fork is made by a user, with text as its reason, but got {actor!r:.80} and {reason!r:.80}")
+    return Changes(
+        redo=redo,
+        plan=plan,
+        controls=checked,
+        repeat_effects=options.get("repeat_effects", False),
+        source=options.get("source"),
+        actor=actor,
+        reason=reason,
+        resuming=True,
+    )
 
 
 def _place(place: object) -> tuple[str, str | None]:

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from streamgraph.kernel import _attempts, _questions, _work
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.outcomes import USER
 
 if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
@@ -34,8 +33,8 @@ def on_forked(kernel: Kernel, fact: facts.Forked) -> None:
     kernel.topology = topology = kernel.topology.copy()
     agents, pools = topology.grants.agents | fact.agents, topology.grants.pools | fact.pools
     topology.grants = replace(topology.grants, agents=agents, pools=pools)
-    data = {"parent": fact.parent, "position": kernel.position}
-    kernel.cause = kernel.record("RunForked", None, (kernel.position,), data=data, actor=USER).position
+    data = {"parent": fact.parent, "position": kernel.position} | ({"reason": fact.reason} if fact.reason else {})
+    kernel.cause = kernel.record("RunForked", None, (kernel.position,), data=data, actor=fact.actor).position
     _attempts.lose_all(kernel, "forked")
     if fact.repeat_effects:
         kernel.parents_effects.clear()
