@@ -1,0 +1,200 @@
+/** The live graph. Whatever its number of items, an operator is one node, and a folded group is one too. */
+
+import { useMemo, useRef, useState } from "preact/hooks";
+import { activity, cost, count, itemsOf, joined, number } from "./format";
+import { useRun } from "./hooks";
+import { Icon, type Shape, shapeOf } from "./icons";
+import { arrange, type Box, groupsOf, type Node, suitsSideways } from "./layout";
+import { Elapsed, Progress } from "./parts";
+import { go, linkWith } from "./route";
+import type { Operator } from "./types";
+import { Viewport } from "./viewport";
+
+const FOLD_FROM = 40;
+/** A folded group wears the first of these that any of its operators does. */
+const URGENCY: Shape[] = [
+  "person",
+  "failed",
+  "running",
+  "waiting",
+  "paused",
+  "blocked",
+  "pending",
+  "unknown",
+  "completed",
+];
+
+const placed = ({ x, y, width, height }: Box) => ({
+  left: `${x}px`,
+  top: `${y}px`,
+  width: `${width}px`,
+  height: `${height}px`,
+});
+
+export function shapeFor({ status, wait }: Operator): Shape {
+  return status === "waiting" && ["gate", "outcome_unknown"].includes(wait?.reason ?? "") ? "person" : shapeOf(status);
+}
+
+function urgentIn(operators: Operator[]): Shape {
+  const shapes = operators.map(shapeFor);
+  return URGENCY.find((shape) => shapes.includes(shape)) ?? shapes[0] ?? "pending";
+}
+
+export function Graph({ lineage }: { lineage?: string[] }) {
+  const { snapshot, route } = useRun();
+  const present = new Map(Object.entries(snapshot.operators));
+  // An operator keeps its place when the slider goes back to before it was added.
+  const known = useRef(new Map<string, Operator>()).current;
+  for (const [name, operator] of present) known.set(name, operator);
+  const all = [...known.values()];
+
+  const [sideways] = useState(() => suitsSideways(all));
+  const [closed, setClosed] = useState(() => (all.length < FOLD_FROM ? [] : all.flatMap((it) => groupsOf(it.group))));
+  const around = groupsOf(known.get(route.operator ?? "")?.group ?? null);
+  const folded = new Set(closed.filter((group) => !around.includes(group)));
+  const topology = JSON.stringify([[...folded], all.map(({ name, group, inputs }) => [name, group, inputs])]);
+  const layout = useMemo(() => arrange(all, folded, sideways), [topology]);
+
+  const membersOf = (node: Node) => node.members.flatMap((name) => present.get(name) ?? []);
+  const shapes = new Map(
+    layout.nodes.filter((node) => membersOf(node).length).map((node) => [node, urgentIn(membersOf(node))]),
+  );
+  const nodes = [...shapes.keys()];
+  const lit = new Set(lineage);
+  const light = (...ends: Node[]) =>
+    !lineage ? "" : ends.every((node) => node.members.some((name) => lit.has(name))) ? "lit" : "unlit";
+  const edges = layout.edges.filter(({ from, to }) => shapes.has(from) && shapes.has(to));
+  const selected = nodes.find((node) => node.members.includes(route.operator ?? ""));
+  const [tabbed, setTabbed] = useState<Node>();
+  const urgent = urgentIn([...present.values()]);
+  const busiest = nodes.find((node) => shapes.get(node) === urgent);
+
+  return (
+    <Viewport
+      box={layout.box}
+      start={selected ?? busiest}
+      focus={tabbed ?? selected}
+      overview={[...shapes].map(([{ id, x, y, width, height }, shape]) => (
+        <rect key={id} class={`tone-${shape}`} {...{ x, y, width, height }} />
+      ))}
+    >
+      {layout.groups.map((group) => (
+        <div key={group.name} class="group" style={placed(group)}>
+          <button
+            type="button"
+            class="link"
+            aria-label={`Fold ${group.name}`}
+            onClick={() => {
+              setClosed([...closed, group.name]);
+              if (around.includes(group.name)) go({ operator: undefined, key: undefined });
+            }}
+          >
+            <Icon shape="down" />
+            {group.name.split("/").at(-1)}
+          </button>
+        </div>
+      ))}
+      <svg class="edges" aria-hidden="true">
+        <marker
+          id="arrow"
+          viewBox="0 0 8 8"
+          refX="7"
+          refY="4"
+          markerWidth="8"
+          markerHeight="8"
+          markerUnits="userSpaceOnUse"
+          orient="auto"
+        >
+          <path d="M0 .5L8 4 0 7.5z" />
+        </marker>
+        {edges.map(({ id, from, to, path, dashed }) => (
+          <path
+            key={id}
+            d={path}
+            class={`edge ${light(from, to)} ${dashed ? "dashed" : ""}`}
+            marker-end="url(#arrow)"
+          />
+        ))}
+        {edges.map(
+          ({ id, from, to, label, middle }) =>
+            label && (
+              <text key={id} class={light(from, to)} {...middle}>
+                {label}
+              </text>
+            ),
+        )}
+      </svg>
+      {[...shapes].map(([node, shape]) => {
+        const members = membersOf(node);
+        const shared = {
+          class: `node tone-${shape} ${light(node)}`,
+          style: placed(node),
+          onFocus: (event: FocusEvent) => (event.target as Element).matches(":focus-visible") && setTabbed(node),
+          onBlur: () => setTabbed(undefined),
+        };
+        return node.group === undefined ? (
+          <a
+            key={node.id}
+            {...shared}
+            draggable={false}
+            aria-current={node === selected}
+            href={linkWith({ operator: node.members[0], key: undefined })}
+          >
+            <OperatorFace of={members[0] as Operator} shape={shape} />
+          </a>
+        ) : (
+          <button
+            key={node.id}
+            {...shared}
+            type="button"
+            aria-expanded="false"
+            onClick={() => setClosed(closed.filter((it) => it !== node.group))}
+          >
+            <GroupFace name={node.group} members={members} shape={shape} />
+          </button>
+        );
+      })}
+    </Viewport>
+  );
+}
+
+function OperatorFace({ of, shape }: { of: Operator; shape: Shape }) {
+  const doing = activity(of, useRun().snapshot);
+  return (
+    <>
+      <Icon shape={shape} />
+      <b title={of.name}>{of.name}</b>
+      <span class="kind">{joined(of.kind, itemsOf(of))}</span>
+      <span class="line">
+        <span class="doing" title={doing}>
+          {doing}
+        </span>
+        <span class="spent">
+          {of.usage.usd
+            ? cost({ ...of.usage, tokens: null })
+            : cost(of.usage) || (of.status !== "unknown" && <Elapsed of={of} />)}
+        </span>
+      </span>
+      <Progress of={of} />
+    </>
+  );
+}
+
+function GroupFace({ name, members, shape }: { name: string; members: Operator[]; shape: Shape }) {
+  const alike = members.filter((each) => shapeFor(each) === shape);
+  return (
+    <>
+      <Icon shape={shape} />
+      <b title={name}>{name.split("/").at(-1)}</b>
+      <span class="kind">group</span>
+      <span class="line">
+        <span class="doing">
+          {number(alike.length)} of {count(members.length, "operator")} {alike[0]?.status}
+        </span>
+        <span class="spent">
+          <Icon shape="plus" />
+        </span>
+      </span>
+    </>
+  );
+}

@@ -1,0 +1,159 @@
+/** The log in three readings: how the plan changed, who decided what, and every record. */
+
+import { useState } from "preact/hooks";
+import { clock, number, who, words } from "./format";
+import { useRun } from "./hooks";
+import { Status } from "./icons";
+import { Choice, Few, mentioned, OperatorLink, Position, RunList, Value } from "./parts";
+import type { Actor, Changes, Decision, Entry, Revision } from "./types";
+
+const ACTORS = ["user", "supervisor", "policy", "mechanism"];
+const NAMES = 30;
+
+function Byline(props: { title: string; actor: Actor; time: number | null; position: number }) {
+  return (
+    <header>
+      <b>{props.title}</b>
+      <span class={`chip actor-${props.actor.kind}`}>{who(props.actor)}</span>
+      <span class="grow" />
+      <span class="dim small">{clock(props.time)}</span>
+      <Position of={props.position} />
+    </header>
+  );
+}
+
+export function Revisions() {
+  const names = (title: string, sign: string, all: string[]) =>
+    all.length > 0 && (
+      <p class={`change ${title}`}>
+        <span class="dim">{words(title)}</span>
+        {all.slice(0, NAMES).map((operator) => (
+          <span key={operator} class="chip">
+            {sign} <OperatorLink of={{ operator, key: null }} />
+          </span>
+        ))}
+        {all.length > NAMES && `and ${number(all.length - NAMES)} more`}
+      </p>
+    );
+  const fields = (subject: string, changes: Changes) =>
+    Object.entries(changes).map(([field, { before, after }]) => (
+      <p key={`${subject} ${field}`} class="change">
+        <span class="dim">Changed</span>
+        <span class="name">{subject}</span> {field} <del>{JSON.stringify(before)}</del> →{" "}
+        <ins>{JSON.stringify(after)}</ins>
+      </p>
+    ));
+  return (
+    <RunList<Revision> route="revisions" query={{ order: "newest" }} empty="There is no plan yet.">
+      {(revisions) =>
+        revisions.map(({ revision, reason, changes, ...rest }) => (
+          <article key={revision} class="card">
+            <Byline title={revision === 1 ? "The first plan" : `Revision ${revision}`} {...rest} />
+            {reason && <blockquote>{reason}</blockquote>}
+            {names("added", "+", changes.added)}
+            {names("removed", "−", changes.removed)}
+            {Object.entries(changes.changed).map(([operator, changed]) => fields(operator, changed))}
+            {fields("the plan", changes.settings)}
+          </article>
+        ))
+      }
+    </RunList>
+  );
+}
+
+export function Audit() {
+  const [actor, setActor] = useState("");
+  return (
+    <>
+      <div class="toolbar">
+        <Choice label="Actor" options={ACTORS} value={actor} onChange={setActor} />
+      </div>
+      <RunList<Decision> route="audit" query={{ actor, order: "newest", limit: 50 }} empty="Nobody has stepped in.">
+        {(decisions) => decisions.map((each) => <DecisionCard key={each.position} of={each} />)}
+      </RunList>
+    </>
+  );
+}
+
+function DecisionCard({ of }: { of: Decision }) {
+  const title = of.controls.map((control) => words(String(control.type))).join(", ") || words(of.record.type);
+  const terms = of.controls.flatMap(({ type, reason, evidence, ...rest }) => Object.entries(rest));
+  return (
+    <article class={`card ${of.controls.length || of.reason ? "" : "minor"}`}>
+      <Byline title={title} {...of.record} />
+      {of.reason && <blockquote>{of.reason}</blockquote>}
+      {of.refusal && <p class="problem">Refused: {of.refusal}</p>}
+      <OperatorLink of={of.record} />
+      {terms.map(([name, value]) => (
+        <p key={name} class="change">
+          <span class="dim">{words(name)}</span>
+          <code>{typeof value === "string" ? value : JSON.stringify(value)}</code>
+        </p>
+      ))}
+      {of.evidence.total + of.followed.total > 0 && (
+        <details>
+          <summary>
+            {number(of.evidence.total)} before it, {number(of.followed.total)} following from it
+          </summary>
+          <Few title="Evidence" of={of.evidence}>
+            {mentioned}
+          </Few>
+          <Few title="What followed" of={of.followed}>
+            {mentioned}
+          </Few>
+        </details>
+      )}
+    </article>
+  );
+}
+
+export function Records() {
+  const { operator, key } = useRun().route;
+  const [actor, setActor] = useState("");
+  return (
+    <>
+      <div class="toolbar">
+        <Choice label="Actor" options={ACTORS} value={actor} onChange={setActor} />
+        <span class="dim">{operator ? `Of ${operator}, newest first` : "Newest first"}</span>
+      </div>
+      <RunList<Entry> route="records" query={{ operator, key, actor, order: "newest" }} empty="No record matches.">
+        {(records) =>
+          records.map((record) => (
+            <details key={record.position} class="record">
+              <summary>
+                <Position of={record.position} />
+                <span class="dim">{clock(record.time)}</span>
+                <span>{words(record.type)}</span>
+                <span class="name">{[record.operator, record.key].filter(Boolean).join(" ")}</span>
+                <span class="detail">{record.detail}</span>
+              </summary>
+              <p class="dim">
+                By {who(record.actor)}
+                {record.causes.length > 0 && ", after"}
+                {record.causes.map((cause) => (
+                  <Position key={cause} of={cause} />
+                ))}
+                {record.status && <Status of={record.status} />}
+              </p>
+              <Contents of={record} />
+            </details>
+          ))
+        }
+      </RunList>
+    </>
+  );
+}
+
+/** A record's error, value and data, whichever it has. */
+export function Contents({ of, omit = [] }: { of: Entry; omit?: string[] }) {
+  const whole = { run: useRun().run, route: "record", query: { position: of.position } };
+  const { trace, ...data } = Object.fromEntries(Object.entries(of.data).filter(([name]) => !omit.includes(name)));
+  return (
+    <>
+      {of.error && <p class="problem">{of.error.message}</p>}
+      {trace !== undefined && <Value of={trace} />}
+      {of.value !== null && <Value of={of.value} whole={whole} />}
+      {Object.keys(data).length > 0 && <Value of={data} />}
+    </>
+  );
+}

@@ -1,0 +1,118 @@
+/** Keeping answers fresh without flooding the server, however fast a run or a slider moves. */
+
+import { createContext } from "preact";
+import { useContext, useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { get, pathOf, type Query, type Question, Refused, watch } from "./api";
+import { exported } from "./exported";
+import type { Route } from "./route";
+import type { Snapshot } from "./types";
+
+const RETRY_MS = 1000;
+const POLL_MS = 2000;
+
+export type Answer<T> = { data?: T; error?: Error };
+
+/** The run on the page. Its `version` rises whenever what is shown may be out of date. */
+export type Scope = { run: string; route: Route; snapshot: Snapshot; version: number; canAct: boolean };
+export const RunScope = createContext(undefined as unknown as Scope);
+export const useRun = () => useContext(RunScope);
+
+const sleep = (ms: number) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/**
+ * The latest answer. One request is in flight at a time, and the old answer stays until the new one is there.
+ * Before it asks the same again, it rests for `patience` times as long as the answer took.
+ */
+export function useAnswer<T>(question: Question | undefined, version = 0, patience = 3): Answer<T> {
+  const [answer, setAnswer] = useState<Answer<T>>({});
+  const state = useRef({ question, stale: false, busy: false, wake: () => {} }).current;
+  const path = question && pathOf(question);
+  state.question = question;
+
+  useLayoutEffect(() => state.wake(), [path]);
+  useLayoutEffect(() => {
+    async function refresh() {
+      state.busy = true;
+      while (state.stale && state.question) {
+        const [asked, began] = [state.question, performance.now()];
+        state.stale = false;
+        await get<T>(asked).then(
+          (data) => setAnswer({ data }),
+          // A server that is away for a moment is no reason to blank the page.
+          (error) => setAnswer((last) => ({ data: error instanceof TypeError ? last.data : undefined, error })),
+        );
+        if (!state.question || pathOf(state.question) !== pathOf(asked)) continue;
+        await new Promise<void>((wake) => {
+          state.wake = wake;
+          setTimeout(wake, patience * (performance.now() - began));
+        });
+      }
+      state.busy = false;
+    }
+    state.stale = true;
+    if (!state.busy) refresh();
+    return () => {
+      state.stale = false;
+    };
+  }, [path, version]);
+  return question ? answer : {};
+}
+
+/** An answer about the run on the page, at the page's position. */
+export function useRunAnswer<T>(route: string, query: Query = {}): Answer<T> {
+  const scope = useRun();
+  return useAnswer({ run: scope.run, route, query: { ...query, at: scope.route.at } }, scope.version);
+}
+
+/** Follows a run across lost connections. A hidden tab lets go, since a browser has only six for each server. */
+export function useLive(run: string): { moves: number; connected: boolean } {
+  const [live, setLive] = useState({ moves: 0, connected: true });
+  const [hidden, setHidden] = useState(document.hidden);
+  useEvent("visibilitychange", () => setHidden(document.hidden));
+  useEffect(() => {
+    const leaving = new AbortController();
+    const moved = () => setLive(({ moves }) => ({ moves: moves + 1, connected: true }));
+    const gone = (error: unknown) => error instanceof Refused && error.status === 404;
+    async function follow() {
+      while (!(await watch(run, moved, leaving.signal).catch(gone)) && !leaving.signal.aborted) {
+        setLive((last) => ({ ...last, connected: false }));
+        await sleep(RETRY_MS);
+      }
+    }
+    if (!exported && !hidden) follow();
+    return () => leaving.abort();
+  }, [run, hidden]);
+  return live;
+}
+
+/** A number that rises every little while, and as soon as this page has changed something. */
+export function usePulse(ms = POLL_MS): number {
+  const [pulse, setPulse] = useState(0);
+  const beat = () => document.hidden || setPulse((last) => last + 1);
+  useEvent("changed", beat);
+  useEffect(() => {
+    const timer = setInterval(beat, ms);
+    return () => clearInterval(timer);
+  }, [ms]);
+  return pulse;
+}
+
+export function useEvent<E extends Event>(type: string, listener: (event: E) => unknown) {
+  const latest = useRef(listener);
+  latest.current = listener;
+  useLayoutEffect(() => {
+    const call = (event: Event) => latest.current(event as E);
+    addEventListener(type, call);
+    return () => removeEventListener(type, call);
+  }, [type]);
+}
+
+/** Shortcuts, which rest while the reader types or a dialog is open. */
+export function useKeys(actions: Record<string, () => unknown>) {
+  useEvent<KeyboardEvent>("keydown", (event) => {
+    const typing = (event.target as Element).closest("input:not([type=range]), textarea, select, dialog");
+    if (typing || event.metaKey || (event.ctrlKey && !event.altKey) || !Object.hasOwn(actions, event.key)) return;
+    event.preventDefault();
+    actions[event.key]?.();
+  });
+}

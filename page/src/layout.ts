@@ -1,0 +1,110 @@
+/** Where operators, groups and edges go. It depends on the topology alone, so nothing moves as statuses change. */
+
+import { graphlib, layout } from "@dagrejs/dagre";
+import type { Operator } from "./types";
+
+export const NODE = { width: 232, height: 62 };
+const GROUP_TITLE = 12;
+
+export type Point = { x: number; y: number };
+export type Box = Point & { width: number; height: number };
+/** An operator, or a folded group with its operators. */
+export type Node = Box & { id: string; members: string[]; group?: string };
+export type Edge = { id: string; from: Node; to: Node; path: string; label: string; middle: Point; dashed: boolean };
+export type Layout = { box: Box; nodes: Node[]; groups: (Box & { name: string })[]; edges: Edge[] };
+
+/** A group and those around it, from the outside in. */
+export function groupsOf(path: string | null): string[] {
+  return path?.split("/").map((_, index, parts) => parts.slice(0, index + 1).join("/")) ?? [];
+}
+
+/** Whether the graph would be shown larger flowing to the right than downwards. */
+export function suitsSideways(operators: Operator[]): boolean {
+  const ranks = new Map<string, number>();
+  const sizes = [0];
+  for (const { name, inputs } of operators) {
+    const rank = inputs.reduce((most, edge) => Math.max(most, (ranks.get(edge.from) ?? -1) + 1), 0);
+    ranks.set(name, rank);
+    sizes[rank] = (sizes[rank] ?? 0) + 1;
+  }
+  const [deep, wide] = [sizes.length, Math.max(...sizes)];
+  const crowding = (across: number, down: number) =>
+    Math.max(across * (NODE.width + 40), down * (NODE.height + 30) * 1.5);
+  return crowding(deep, wide) < crowding(wide, deep);
+}
+
+export function arrange(operators: Operator[], folded: Set<string>, sideways: boolean): Layout {
+  const graph = new graphlib.Graph({ compound: true });
+  graph.setGraph({
+    rankdir: sideways ? "LR" : "TB",
+    nodesep: sideways ? 20 : 28,
+    ranksep: sideways ? 72 : 46,
+    edgesep: 14,
+  });
+  const nodes = new Map<string, Node>();
+  const homes = new Map<string, Node>();
+  const groups = new Set<string>();
+  for (const { name, group } of operators) {
+    const around = groupsOf(group);
+    const closed = around.find((each) => folded.has(each));
+    const id = closed === undefined ? `operator ${name}` : `folded ${closed}`;
+    const node = nodes.get(id) ?? { id, members: [], group: closed, x: 0, y: 0, ...NODE };
+    node.members.push(name);
+    nodes.set(id, node);
+    homes.set(name, node);
+    graph.setNode(id, { ...NODE });
+    let inner = id;
+    for (const open of around.slice(0, closed === undefined ? undefined : around.indexOf(closed)).reverse()) {
+      if (!groups.has(open)) graph.setNode(`group ${open}`, {});
+      groups.add(open);
+      graph.setParent(inner, `group ${open}`);
+      inner = `group ${open}`;
+    }
+  }
+  const links = new Map<string, Omit<Edge, "path" | "middle">>();
+  for (const { name, inputs } of operators) {
+    for (const { from: source, take = "results", branch, when } of inputs) {
+      const [from, to] = [homes.get(source), homes.get(name)];
+      if (!from || !to || from === to) continue;
+      const id = `${from.id}\n${to.id}`;
+      const label = [branch, take !== "results" && take, when && "if"].filter(Boolean).join(" ");
+      links.set(id, { id, from, to, label, dashed: take === "messages" || take === "failure" });
+      graph.setEdge(from.id, to.id, {});
+    }
+  }
+  layout(graph, { disableOptimalOrderHeuristic: nodes.size > 150 });
+
+  function boxOf(id: string, above = 0): Box {
+    const { x, y, width, height } = graph.node(id);
+    return { x: x - width / 2, y: y - height / 2 - above, width, height: height + above };
+  }
+  for (const node of nodes.values()) Object.assign(node, boxOf(node.id));
+  const port = (node: Node, side: number): Point =>
+    sideways
+      ? { x: node.x + side * node.width, y: node.y + node.height / 2 }
+      : { x: node.x + node.width / 2, y: node.y + side * node.height };
+  const edges = [...links.values()].map((link) => {
+    const bends: Point[] = graph.edge(link.from.id, link.to.id).points.slice(2, -2);
+    const [start, end] = [port(link.from, 1), port(link.to, 0)];
+    const last = bends.at(-1) ?? start;
+    const middle = { x: (last.x + end.x) / 2, y: (last.y + end.y) / 2 };
+    return { ...link, middle, path: curve(start, [...bends, end], sideways) };
+  });
+  const { width, height } = graph.graph();
+  return {
+    box: { x: 0, y: 0, width: Math.max(width || 0, 1), height: Math.max(height || 0, 1) },
+    nodes: [...nodes.values()],
+    groups: [...groups].sort().map((name) => ({ name, ...boxOf(`group ${name}`, sideways ? GROUP_TITLE : 0) })),
+    edges,
+  };
+}
+
+/** Through each point, always leaving and arriving in the direction of flow. */
+function curve(start: Point, points: Point[], sideways: boolean): string {
+  const steps = points.map((to, index) => {
+    const from = points[index - 1] ?? start;
+    const [x, y] = [(from.x + to.x) / 2, (from.y + to.y) / 2];
+    return `C${sideways ? [x, from.y, x, to.y] : [from.x, y, to.x, y]},${to.x},${to.y}`;
+  });
+  return `M${start.x},${start.y}${steps.join("")}`;
+}

@@ -1,0 +1,135 @@
+/** One run: its header, a view of it, a panel about what is selected, and the slider that moves them all in time. */
+
+import { Control, Fork } from "./controls";
+import { exported } from "./exported";
+import { compact, dollars, number } from "./format";
+import { Graph } from "./graph";
+import { Audit, Records, Revisions } from "./history";
+import { RunScope, useAnswer, useKeys, useLive, useRun } from "./hooks";
+import { Status } from "./icons";
+import { List } from "./list";
+import { OperatorPanel } from "./operator";
+import { Elapsed, Loaded, statusOf } from "./parts";
+import { go, link, linkWith, type Route } from "./route";
+import { Labels } from "./runs";
+import { Slider } from "./slider";
+import { RunPanel } from "./summary";
+import { TimelineView } from "./timeline";
+import type { Detail, Snapshot } from "./types";
+import { UsageView } from "./usage";
+
+const VIEWS = { Graph, List, Timeline: TimelineView, Usage: UsageView, Revisions, Audit, Records };
+
+export function Run({ run, route, mayAct }: { run: string; route: Route; mayAct: boolean }) {
+  const { moves, connected } = useLive(run);
+  const { at, operator, key, from } = route;
+  const answer = useAnswer<Snapshot>({ run, route: "snapshot", query: { at, cursor: from } }, moves, at ? 20 : 0.5);
+  const version = at ? 0 : moves;
+  const asked = useAnswer<Detail>(
+    operator ? { run, route: "operator", query: { operator, key, at } } : undefined,
+    version,
+  );
+  const isSelected = asked.data?.operator.name === operator && (asked.data?.why.key ?? undefined) === key;
+  const detail = isSelected ? asked : { error: asked.error };
+
+  const views = Object.entries(VIEWS).map(([title, View]) => ({ title, View, name: title.toLowerCase() }));
+  const { View, name: shown } = views.find((each) => each.name === route.view) ?? { View: Graph, name: "graph" };
+  function step(by: number) {
+    const names = Object.keys(answer.data?.operators ?? {});
+    const index = operator ? names.indexOf(operator) + by : Math.min(by, 0);
+    go({ operator: names.at(index % names.length), key: undefined }, true);
+  }
+  useKeys({
+    ...Object.fromEntries(views.map(({ name }, index) => [index + 1, () => go({ view: name })])),
+    j: () => step(1),
+    k: () => step(-1),
+    Escape: () => go({ operator: undefined, key: undefined }),
+  });
+
+  return (
+    <Loaded answer={answer}>
+      {(snapshot) => (
+        <RunScope.Provider value={{ run, route, snapshot, version, canAct: mayAct && !at }}>
+          <div class={`run ${at ? "past" : ""} ${snapshot.suspended || at ? "still" : ""}`}>
+            <Header canFork={mayAct && snapshot.status !== "imported"} />
+            <nav class="tabs" aria-label="Views">
+              {views.map(({ name, title }) => (
+                <a key={name} href={linkWith({ view: name })} aria-current={name === shown}>
+                  {title}
+                </a>
+              ))}
+              <span class="grow" />
+              {from && <a href={linkWith({ from: undefined })}>First operators</a>}
+              {snapshot.next && <a href={linkWith({ from: snapshot.next })}>Next operators</a>}
+            </nav>
+            <main class={`view ${shown}`}>
+              <View key={from} lineage={asked.data?.lineage} />
+            </main>
+            <aside class="panel" aria-label={operator ? "Operator" : "Run"}>
+              {operator ? <OperatorPanel key={`${operator}\n${key}`} answer={detail} /> : <RunPanel />}
+            </aside>
+            <Slider connected={connected} moves={moves} />
+          </div>
+        </RunScope.Provider>
+      )}
+    </Loaded>
+  );
+}
+
+function Header({ canFork }: { canFork: boolean }) {
+  const { run, snapshot, canAct } = useRun();
+  const { totals, parent } = snapshot;
+  const unfinished = Object.values(snapshot.operators).filter((each) => each.ended === null);
+  const controls = [
+    snapshot.supervisor && snapshot.supervisor.status !== "retired" && "tell_supervisor",
+    unfinished.some((each) => !each.paused) && "pause_subgraph",
+    unfinished.some((each) => each.paused) && "resume_subgraph",
+    "stop",
+  ];
+  const figures = {
+    Time: snapshot.started !== null && <Elapsed of={snapshot} />,
+    Operators: number(totals.operators),
+    Failures: totals.failures && number(totals.failures),
+    "Tool calls": totals.tool_calls && number(totals.tool_calls),
+    Tokens: totals.tokens && compact(totals.tokens),
+    Cost: totals.usd && dollars(totals.usd),
+  };
+  return (
+    <header class="heading">
+      <div class="title">
+        <h1>{run}</h1>
+        <Status of={statusOf(snapshot)} pill />
+        <p class="dim">
+          <span>{snapshot.run.graph}</span>
+          {snapshot.revision > 1 && <span>revision {snapshot.revision}</span>}
+          {snapshot.run.owner && <span>owned by {snapshot.run.owner}</span>}
+          {parent && (
+            <span>
+              forked from{" "}
+              <a href={exported ? undefined : link({ run: parent.id, at: parent.position })}>
+                {parent.id} #{parent.position}
+              </a>
+            </span>
+          )}
+          <Labels of={snapshot.run} />
+        </p>
+      </div>
+      <dl class="figures">
+        {Object.entries(figures).map(([name, figure]) =>
+          figure ? (
+            <div key={name}>
+              <dt>{name}</dt>
+              <dd>{figure}</dd>
+            </div>
+          ) : null,
+        )}
+      </dl>
+      <div class="buttons">
+        {canFork && <Fork />}
+        {canAct &&
+          snapshot.status === "running" &&
+          controls.map((type) => type && <Control key={type} run={run} subject={run} control={{ type }} />)}
+      </div>
+    </header>
+  );
+}

@@ -1,0 +1,124 @@
+/** The panel for the whole run: what it needs from a person, why it is as it is, and what it gave. */
+
+import { cost, count, duration, joined, number, waitsFor, who, words } from "./format";
+import { useRun, useRunAnswer } from "./hooks";
+import { QuestionCards } from "./inbox";
+import { Few, Loaded, mentioned, OperatorLink, Position, Value } from "./parts";
+import type { RunWhy, Why } from "./types";
+
+export function RunPanel() {
+  const { run, route, snapshot, canAct } = useRun();
+  const { supervisor, partial_report: report, position } = snapshot;
+  const why = useRunAnswer<RunWhy>("why");
+  const hidden =
+    snapshot.questions - snapshot.gates.length - snapshot.unknown_outcomes.length - snapshot.held_budgets.length;
+  return (
+    <>
+      <h2>Summary</h2>
+      <Loaded answer={why}>{({ summary }) => <p class="summary">{summary}</p>}</Loaded>
+      {snapshot.suspended && !route.at && (
+        <p class="note">
+          No host has this run. It takes controls, and goes on with <code>streamgraph resume</code>.
+        </p>
+      )}
+      <QuestionCards of={snapshot} canAct={canAct} at={route.at} />
+      {hidden > 0 && <p class="dim small">and {count(hidden, "more question")}</p>}
+      {snapshot.output !== null && (
+        <section>
+          <h3>Output</h3>
+          <Value of={snapshot.output} whole={{ run, route: "record", query: { position } }} />
+        </section>
+      )}
+      {report && (
+        <section>
+          <h3>Known so far</h3>
+          <Value key={report.position} of={report.value} />
+        </section>
+      )}
+      {supervisor && (
+        <section>
+          <h3>Supervisor</h3>
+          <p>
+            {joined(
+              supervisor.agent ?? "A person",
+              supervisor.status,
+              count(supervisor.turns, "turn"),
+              cost(supervisor.usage),
+            )}
+          </p>
+        </section>
+      )}
+      {why.data && <Account of={why.data} />}
+    </>
+  );
+}
+
+function Account({ of }: { of: RunWhy }) {
+  return (
+    <>
+      <Causes of={of} />
+      <Few title="Failures" of={of.failures}>
+        {mentioned}
+      </Few>
+      <Few title="Committed effects" of={of.effects}>
+        {mentioned}
+      </Few>
+      <Few title="The answer comes from" of={of.lineage}>
+        {({ operator, results }) => (
+          <li key={operator}>
+            <OperatorLink of={{ operator, key: null }} />
+            <span class="dim">{count(results, "result")}</span>
+          </li>
+        )}
+      </Few>
+      <Few title="Work that gave nothing" of={of.wasted}>
+        {({ operator, reason, spending }) => (
+          <li key={`${operator} ${reason}`}>
+            <OperatorLink of={{ operator, key: null }} />
+            <span class="dim">
+              {joined(
+                `${number(spending.attempts)} ${reason}`,
+                cost(spending.usage) || duration(spending.seconds ?? 0),
+              )}
+            </span>
+          </li>
+        )}
+      </Few>
+    </>
+  );
+}
+
+/** What the explanations of a run and of an operator have in common. */
+export function Causes({ of }: { of: Why }) {
+  return (
+    <>
+      <Few title="Waiting on" of={{ ...of.held_by, shown: of.held_by.shown.slice(0, 8) }}>
+        {(hold) => (
+          <li key={`${hold.operator} ${hold.key} ${hold.reason}`}>
+            <OperatorLink of={hold} />
+            <span class="dim">
+              {waitsFor(hold.reason, hold.reason === "gate" ? "" : hold.on.slice(0, 3).join(", "))}
+            </span>
+            <span class="detail">
+              {joined(hold.progress, hold.holders.length && `Held by ${hold.holders.join(", ")}`)}
+            </span>
+          </li>
+        )}
+      </Few>
+      <Few title="How it ended" of={of.ended_by}>
+        {mentioned}
+      </Few>
+      <Few title="Interventions" of={of.interventions}>
+        {({ record, controls, reason, refusal }) => (
+          <li key={record.position}>
+            <span>
+              {words(controls[0]?.split(" ")[0] ?? record.type)} <span class="dim">by {who(record.actor)}</span>
+            </span>
+            <Position of={record.position} />
+            {(reason || refusal) && <q>{joined(reason, refusal && `Refused: ${refusal}`)}</q>}
+          </li>
+        )}
+      </Few>
+    </>
+  );
+}

@@ -1,0 +1,107 @@
+/** When each operator waited and ran, and which of that decided when the run ended. */
+
+import { count, duration, number, percent } from "./format";
+import { useRun, useRunAnswer } from "./hooks";
+import { Icon } from "./icons";
+import { Empty, Loaded } from "./parts";
+import { linkWith } from "./route";
+import type { Stretch, Timeline } from "./types";
+
+const STEPS = [0.001, 0.01, 0.1, 1].flatMap((unit) => [unit, 2 * unit, 5 * unit]);
+STEPS.push(10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200);
+
+/** Round times from 0 to `seconds`, each with its place along the axis. */
+export function ticks(seconds: number, most = 7): { label: string; left: string }[] {
+  const step = STEPS.find((each) => each * most >= seconds) ?? 86400 * Math.ceil(seconds / 86400 / most);
+  return Array.from({ length: Math.ceil((0.96 * seconds) / step) }, (_, index) => ({
+    label: index ? duration(index * step).replace(/ 0 \w+$/, "") : "0",
+    left: percent((index * step) / seconds),
+  }));
+}
+
+export function TimelineView() {
+  return (
+    <Loaded answer={useRunAnswer<Timeline>("timeline")}>
+      {(timeline) => {
+        if (timeline.seconds === null) return <Empty>This recording has no times.</Empty>;
+        return timeline.tracks.total ? (
+          <Tracks of={timeline} seconds={timeline.seconds || 1} />
+        ) : (
+          <Empty>Nothing has started yet.</Empty>
+        );
+      }}
+    </Loaded>
+  );
+}
+
+function Tracks({ of, seconds }: { of: Timeline; seconds: number }) {
+  const { route } = useRun();
+  const { tracks, suspensions } = of;
+  const along = (time: number) =>
+    suspensions.reduce((sum, [from, to]) => sum - Math.max(0, Math.min(to, time) - from), time - of.started) / seconds;
+  const bars = (kind: string, stretches: Stretch[], note = "") =>
+    stretches.map(([from, to], index) => (
+      <i
+        key={`${kind} ${index}`}
+        class={kind}
+        title={`${kind} ${note} ${duration(to - from)}`}
+        style={{ left: percent(along(from)), width: percent(along(to) - along(from)) }}
+      />
+    ));
+  const critical = (operator: string) =>
+    of.critical_path.shown
+      .filter((span) => span.operator === operator)
+      .map((span): Stretch => [span.ready, span.ended]);
+  return (
+    <>
+      <p class="legend">
+        <span>
+          <i class="running" /> Running
+        </span>
+        <span>
+          <i class="waiting" /> Waiting
+        </span>
+        <span>
+          <i class="critical" /> Critical path: {duration(of.critical_running_seconds)} running,{" "}
+          {duration(of.critical_waiting_seconds)} waiting
+        </span>
+        {suspensions.length > 0 && <span class="dim">{count(suspensions.length, "suspension")} left out</span>}
+      </p>
+      <div class="track axis dim">
+        <span />
+        <span class="lane">
+          {ticks(seconds).map(({ label, left }) => (
+            <span key={label} style={{ left }}>
+              {label}
+            </span>
+          ))}
+        </span>
+        <span class="figure">Ran</span>
+        <span class="figure">Waited</span>
+      </div>
+      {tracks.shown.map((track) => (
+        <a
+          key={track.operator}
+          class="track"
+          aria-current={track.operator === route.operator}
+          href={linkWith({ operator: track.operator, key: undefined })}
+        >
+          <span class="name">
+            {track.critical_seconds > 0 && <Icon shape="critical" />}
+            {track.operator}
+          </span>
+          <span class="lane" style={{ "--step": ticks(seconds)[1]?.left }}>
+            {bars("waiting", track.waiting, track.waited_for ? `for ${track.waited_for}` : "")}
+            {bars("running", track.running)}
+            {bars("critical", critical(track.operator), "path")}
+          </span>
+          <span class="figure">{track.running.length ? duration(track.running_seconds) : ""}</span>
+          <span class="figure dim">{track.waiting_seconds >= 0.001 && duration(track.waiting_seconds)}</span>
+        </a>
+      ))}
+      {tracks.total > tracks.shown.length && (
+        <Empty>{number(tracks.total - tracks.shown.length)} more have less time on the critical path.</Empty>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,201 @@
+/** The parts of the API's answers that the page reads. `/api/openapi.json` describes them in full. */
+
+export type Fields = Record<string, unknown>;
+export type Page<T> = { items: T[]; total: number | null; next: string | null };
+export type Some<T> = { total: number; shown: T[] };
+export type Stretch = [number, number];
+export type Actor = { kind: string; name: string | null };
+export type Failure = { code: string; message: string };
+export type Usage = { tokens: number | null; usd: number | null; tool_calls: number };
+export type Place = { operator: string | null; key: string | null };
+export type Session = { name: string | null; read_only: boolean };
+export type Receipt = { applied: boolean; reason: string };
+
+export interface Listing {
+  id: string;
+  graph: string;
+  status: string;
+  suspended: boolean;
+  parked: string | null;
+  owner: string | null;
+  labels: Record<string, string>;
+  created: number;
+  ended: number | null;
+}
+
+export interface Operator {
+  name: string;
+  kind: string;
+  agent: string | string[] | null;
+  group: string | null;
+  description: string | null;
+  inputs: { from: string; take?: string; branch?: string; when?: unknown }[];
+  generation: number;
+  status: string;
+  items: Record<string, number>;
+  expected: number | null;
+  progress: { done?: number; total?: number; message?: string } | null;
+  wait: { reason: string; resource: string | null } | null;
+  paused: boolean;
+  attempts: number;
+  usage: Usage;
+  error: Failure | null;
+  started: number | null;
+  ended: number | null;
+}
+
+export interface Gate extends Place {
+  id: string;
+  topic: string;
+  subject: unknown;
+  prompt: string | null;
+  approvers: string[];
+  deadline: number | null;
+}
+
+export interface Questions {
+  run: Listing;
+  gates: Gate[];
+  unknown_outcomes: (Place & { effects: string[]; error: Failure | null; position: number })[];
+  held_budgets: { scope: string; unit: string; spent: number; limit: number }[];
+}
+
+export interface Snapshot extends Questions {
+  status: string;
+  parent: { id: string; position: number } | null;
+  suspended: boolean;
+  position: number;
+  head: number;
+  revision: number;
+  started: number | null;
+  updated: number | null;
+  ended: number | null;
+  output: unknown;
+  totals: Usage & { operators: number; failed_tool_calls: number | null; failures: number };
+  operators: Record<string, Operator>;
+  work: Record<string, { running: number; waiting: number; stopping: number }>;
+  replacing: string[];
+  questions: number;
+  partial_report: { value: unknown; position: number } | null;
+  supervisor: { agent: string | null; status: string; turns: number; usage: Usage } | null;
+  next: string | null;
+}
+
+export interface Mention extends Place {
+  position: number;
+  time: number | null;
+  type: string;
+  actor: Actor;
+  detail: string;
+}
+
+export interface Entry extends Mention {
+  status: string | null;
+  causes: number[];
+  error: Failure | null;
+  data: Fields;
+  value: unknown;
+}
+
+export interface Span extends Place {
+  position: number;
+  attempt: number | null;
+  ready: number;
+  started: number;
+  ended: number;
+  waited_for: string | null;
+  status: string;
+  usage: Usage | null;
+}
+
+export type Hold = Place & { reason: string; on: string[]; holders: string[]; progress: string | null };
+export type Intervention = { record: Mention; controls: string[]; reason: string; refusal: string | null };
+export type Spending = { name: string | null; attempts: number; seconds: number | null; usage: Usage | null };
+
+export interface Why {
+  status: string;
+  summary: string;
+  held_by: Some<Hold>;
+  ended_by: Some<Mention>;
+  interventions: Some<Intervention>;
+}
+
+export interface RunWhy extends Why {
+  failures: Some<Mention>;
+  effects: Some<Mention>;
+  lineage: Some<{ operator: string; results: number }>;
+  wasted: Some<{ operator: string; reason: string; spending: Spending }>;
+}
+
+export interface Detail {
+  operator: Operator;
+  definition: Fields;
+  why: Why & { key: string | null; inputs: Some<Mention>; started_by: Some<Mention>; attempts: Some<Span> };
+  lineage: string[];
+  records: Record<string, number>;
+  controls: string[];
+}
+
+export interface Item {
+  key: string;
+  status: string;
+  attempts: number;
+  seconds: number;
+  usage: Usage | null;
+  detail: string;
+}
+
+export interface Track {
+  operator: string;
+  running_seconds: number;
+  waiting_seconds: number;
+  critical_seconds: number;
+  waited_for: string | null;
+  running: Stretch[];
+  waiting: Stretch[];
+}
+
+export interface Timeline {
+  started: number;
+  seconds: number | null;
+  suspensions: Stretch[];
+  tracks: Some<Track>;
+  critical_path: Some<Span>;
+  critical_running_seconds: number;
+  critical_waiting_seconds: number;
+}
+
+export interface UsageOverTime {
+  seconds: number | null;
+  pools: { name: string; held: number[]; waiting: number[] }[];
+  budgets: { unit: string; limit: number | null; spent: number[] }[];
+  cost: Record<"by_operator" | "by_agent" | "by_model", Some<Spending>>;
+}
+
+export type Changes = Record<string, { before: unknown; after: unknown }>;
+
+export interface Revision {
+  revision: number;
+  position: number;
+  time: number;
+  actor: Actor;
+  reason: string;
+  changes: { added: string[]; removed: string[]; changed: Record<string, Changes>; settings: Changes };
+}
+
+export interface Decision {
+  position: number;
+  record: Mention;
+  actor: Actor;
+  controls: Fields[];
+  reason: string;
+  refusal: string | null;
+  evidence: Some<Mention>;
+  followed: Some<Mention>;
+}
+
+export interface Forked {
+  id: string | null;
+  position: number;
+  prospects: { operator: string; runs: unknown[]; held: unknown[]; reused: number }[];
+}

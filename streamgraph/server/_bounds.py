@@ -1,0 +1,68 @@
+"""What keeps every answer small: lists come a page at a time, and a large value comes as its beginning."""
+
+import json
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from streamgraph.projections import Report, as_json
+from streamgraph.vocabulary.errors import BadValue
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+VALUE_CHARACTERS = 4000
+
+
+class Page(Report, Generic[T], kw_only=True):
+    items: list[T]
+    total: int | None
+    """Of all pages; null where counting would be slow."""
+    next: str | None
+    """The cursor of the next page, if there is one."""
+
+
+class Window(NamedTuple):
+    """Which part of a list is wanted. Without a limit, all of it."""
+
+    limit: int | None = None
+    cursor: str | None = None
+    newest_first: bool = False
+
+
+def paged(things: Sequence[S], window: Window, position: Callable[[S], int], describe: Callable[[S], T]) -> Page[T]:
+    """`things` are in order of position, and a cursor holds one, so a list that grows neither skips nor repeats."""
+    rest = things
+    if window.cursor is not None:
+        last = read_cursor(window.cursor, int)
+        before, after = bisect_left(things, last, key=position), bisect_right(things, last, key=position)
+        rest = things[:before] if window.newest_first else things[after:]
+    shown = (rest[::-1] if window.newest_first else rest)[: window.limit]
+    cursor = write_cursor(position(shown[-1])) if len(rest) > len(shown) else None
+    return Page(items=[describe(each) for each in shown], total=len(things), next=cursor)
+
+
+def write_cursor(place: object) -> str:
+    return urlsafe_b64encode(msgspec.msgpack.encode(place)).decode()
+
+
+def read_cursor(cursor: str, type: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(urlsafe_b64decode(cursor), type=type)
+    except ValueError:
+        raise BadValue(f"{cursor!r:.80} is no cursor of this list. Pass the `next` of the page before.") from None
+
+
+def clipped(value: Any) -> Any:
+    """The value, or if it is large, `{"$clipped": {"characters": its length, "start": its beginning}}`."""
+    text = value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
+    if len(text) <= VALUE_CHARACTERS:
+        return value
+    return {"$clipped": {"characters": len(text), "start": text[:VALUE_CHARACTERS]}}
+
+
+def clipped_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: clipped(value) for name, value in fields.items()}

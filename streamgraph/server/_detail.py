@@ -1,0 +1,60 @@
+"""One operator in detail: its definition, what its work was made from, and what there is to read about it."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamgraph.projections import History, OperatorSnapshot, OperatorWhy, Report, StoredRun
+from streamgraph.server._bounds import clipped_fields
+
+SHOWN = 30
+
+
+class OperatorDetail(Report, kw_only=True):
+    operator: OperatorSnapshot
+    definition: dict[str, Any]
+    why: OperatorWhy
+    lineage: list[str]
+    """It, the operators whose records its latest work was made from, and those that hold it up."""
+    records: dict[str, int]
+    """How many it has of each type."""
+    controls: list[str]
+    """The types of those that suit its state. The run still decides on each."""
+
+
+def detail_of(run: StoredRun, operator: str, key: str | None, at: int | None) -> OperatorDetail:
+    why, history = run.why(operator, key, at=at, limit=SHOWN), run.history(at)
+    state = history.snapshot.operators[operator]
+    own = (it.type for it in history.records if it.operator == operator and key in (None, it.key))
+    return OperatorDetail(
+        operator=replace(state, running=state.running[:SHOWN]),
+        definition=clipped_fields(history.specs[operator]),
+        why=why,
+        lineage=_lineage(history, why),
+        records=Counter(own),
+        controls=_controls(state, why) if history.snapshot.status == "running" else [],
+    )
+
+
+def _lineage(history: History, why: OperatorWhy) -> list[str]:
+    ends = history.outcomes.get(why.operator, {})
+    places = [it.position for it in (*why.started_by.shown[:1], *why.ended_by.shown)]
+    places += [end.position for key, end in ends.items() if why.key in (None, key)]
+    names = {history[position].operator for position in history.reach(places)}
+    names.update((why.operator, *(hold.operator for hold in why.held_by.shown)))
+    return [name for name in history.specs if name in names]
+
+
+def _controls(state: OperatorSnapshot, why: OperatorWhy) -> list[str]:
+    whole, unfinished = why.key is None, not why.ended_by
+    escalated = state.wait is not None and state.wait.reason == "supervisor"
+    suitable = {
+        "advise": unfinished and state.agent,
+        "pause_subgraph": unfinished and whole and not state.paused,
+        "resume_subgraph": whole and state.paused,
+        "retry_operator": why.status in ("failed", "cancelled") or escalated or (whole and state.items.get("failed")),
+        "invalidate_result": why.status == "completed" and state.agent,
+        "cancel_operator": unfinished,
+    }
+    return [control for control, suits in suitable.items() if suits]

@@ -1,0 +1,192 @@
+"""The long lists of a run, a page at a time. Only what is on the page has its payload read."""
+
+from collections.abc import Collection
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from streamgraph.projections import (
+    Artifact,
+    Decision,
+    History,
+    Mention,
+    PlanRevision,
+    RecordView,
+    Report,
+    Some,
+    Span,
+    mention,
+    total_of,
+)
+from streamgraph.projections._artifacts import artifacts_in
+from streamgraph.projections._audit import decisions_in
+from streamgraph.server._bounds import Page, Window, clipped, clipped_fields, paged
+from streamgraph.vocabulary.outcomes import MECHANISM, Actor, Failure, Usage
+from streamgraph.vocabulary.records import Record
+
+MENTIONS = 10
+TRACKS = 200
+
+_position = attrgetter("position")
+_RESULTS = ("ItemCompleted", "OperatorCompleted")
+_TURNING_POINTS = (
+    *("RunStarted", "RunSuspended", "RunResumed", "RunForked", "RunEnded", "PlanRevised"),
+    *("ControlApplied", "ControlRefused", "GateOpened", "OutcomeUnknown", "BudgetExhausted"),
+    *("ItemFailed", "OperatorFailed", "AttemptFailed"),
+)
+
+
+class Entry(Report, kw_only=True):
+    """A record."""
+
+    id: str
+    position: int
+    time: float | None
+    type: str
+    operator: str | None
+    key: str | None
+    attempt: int | None
+    causes: tuple[int, ...]
+    actor: Actor
+    status: str | None
+    error: Failure | None
+    usage: Usage | None
+    data: dict[str, Any]
+    value: Any
+    """A result, a message or the like; null if it has none."""
+    detail: str
+    """One line about it."""
+
+
+class Item(msgspec.Struct, kw_only=True):
+    """One item of an operator's latest generation that has begun or ended."""
+
+    position: int
+    """Of its first start, or else of its end."""
+    key: str
+    status: str
+    attempts: int
+    seconds: float
+    usage: Usage | None
+    detail: str
+    """The start of its result or error."""
+
+
+class AuditEntry(msgspec.Struct, kw_only=True):
+    position: int
+    record: Mention
+    actor: Actor
+    controls: list[dict[str, Any]]
+    reason: str
+    refusal: str | None
+    evidence: Some[Mention]
+    followed: Some[Mention]
+
+
+def entry_of(record: Record, history: History, *, whole: bool = False) -> Entry:
+    view = history.view(record)
+    line, value = mention(view), None if record.value is None else view.payload
+    same = {name: getattr(view, name) for name in Entry.__struct_fields__ if hasattr(RecordView, name)}
+    entry = Entry(**{**same, "time": line.time}, value=value, detail=line.detail)
+    if whole:
+        return entry
+    return replace(entry, value=clipped(value), data=clipped_fields(entry.data), causes=entry.causes[:100])
+
+
+def records(
+    history: History,
+    window: Window,
+    operator: str | None = None,
+    key: str | None = None,
+    types: Collection[str] = (),
+    actor: str | None = None,
+    *,
+    whole: bool = False,
+) -> Page[Entry]:
+    found = [
+        record
+        for record in (history.of_type(*types) if types else history.records)
+        if operator in (None, record.operator) and key in (None, record.key)
+        if actor is None or actor == (record.actor or MECHANISM).kind
+    ]
+    return paged(found, window, _position, lambda record: entry_of(record, history, whole=whole))
+
+
+def turning_points(history: History, window: Window) -> Page[Mention]:
+    return paged(history.of_type(*_TURNING_POINTS), window, _position, history.mention)
+
+
+def items(
+    history: History, window: Window, operator: str, status: str | None = None, search: str | None = None
+) -> Page[Item]:
+    history.require(operator)
+    ends = history.outcomes.get(operator, {})
+    spans: dict[str | None, list[Span]] = {}
+    for span in history.spans.values():
+        if span.operator == operator and (span.key in ends or span.end is None):
+            spans.setdefault(span.key, []).append(span)
+
+    def status_of(key: str) -> str:
+        if end := ends.get(key):
+            return end.status or ""
+        return "running" if spans[key][-1].attempt else "waiting"
+
+    def describe(place: tuple[int, str]) -> Item:
+        position, key = place
+        tries = [span for span in spans.get(key, ()) if span.attempt]
+        return Item(
+            position=position,
+            key=key,
+            status=status_of(key),
+            attempts=len(tries),
+            seconds=sum(span.running for span in tries),
+            usage=total_of(span.usage for span in tries),
+            detail=history.mention(ends[key]).detail if key in ends else "",
+        )
+
+    found = sorted(
+        (spans[key][0].position if key in spans else ends[key].position, key)
+        for key in ends.keys() | spans.keys()
+        if key and status in (None, status_of(key)) and (search or "") in key
+    )
+    return paged(found, window, lambda place: place[0], describe)
+
+
+def artifacts(history: History, window: Window, operator: str | None = None, key: str | None = None) -> Page[Artifact]:
+    found = [
+        record.position
+        for record in history.of_type(*_RESULTS)
+        if record.value is not None and operator in (None, record.operator) and key in (None, record.key)
+    ]
+    page = paged(found, window, int, int)
+    wanted = set(page.items)
+    relevant = (it for it in history.records if it.type not in _RESULTS or it.position in wanted)
+    made = {it.position: it for it in artifacts_in(relevant, history.run_id, history.fetch, operator)}
+    shown = [replace(it, value=clipped(it.value), sources=it.sources[:100]) for it in map(made.__getitem__, page.items)]
+    return Page(items=shown, total=page.total, next=page.next)
+
+
+def audit(history: History, window: Window, actor: str | None = None) -> Page[AuditEntry]:
+    def some(records: list[RecordView]) -> Some[Mention]:
+        return Some(len(records), [mention(record) for record in records[:MENTIONS]])
+
+    def describe(decision: Decision) -> AuditEntry:
+        return AuditEntry(
+            position=decision.record.position,
+            record=mention(decision.record),
+            actor=decision.actor,
+            controls=[clipped_fields(control) for control in decision.controls[:MENTIONS]],
+            reason=decision.reason,
+            refusal=decision.refusal,
+            evidence=some(decision.evidence),
+            followed=some(decision.followed),
+        )
+
+    found = [it for it in decisions_in(map(history.view, history.records)) if actor in (None, it.actor.kind)]
+    return paged(found, window, attrgetter("record.position"), describe)
+
+
+def revisions(all: list[PlanRevision], window: Window) -> Page[PlanRevision]:
+    return paged(all, window, _position, lambda revision: revision)
