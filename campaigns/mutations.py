@@ -67,8 +67,8 @@ def judge(bug: Bug, checks: list[str], clean: Path, scratch: Path) -> tuple[bool
     if source.count(bug.old) != 1:
         return False, "NO LONGER APPLIES"
     (scratch / bug.path).write_text(source.replace(bug.old, bug.new))
-    if failure(scratch, "-m streamgraph.host._host"):
-        return False, "DOES NOT IMPORT"
+    if finding := failure(scratch, "-m streamgraph.host._host"):
+        return False, f"DOES NOT IMPORT: {finding}"
     for check in checks:
         require_passing(clean, check)
         if finding := failure(scratch, CHECKS[check]):

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from streamgraph.testing._errors import LawBroken
     from streamgraph.testing._graphs import Finished, Stub, assert_replays, run_graph, sample_host
     from streamgraph.testing._laws import Case, check_operator
+    from streamgraph.testing._runtimes import Script, check_runtime
     from streamgraph.testing._simulate import Campaign, campaign, simulate
 
-_HOMES = ("_errors", "_clock", "_laws", "_simulate", "_graphs")  # Cheapest first.
+_HOMES = ("_errors", "_clock", "_runtimes", "_laws", "_simulate", "_graphs")  # Cheapest first.
 
 __all__ = [
     "Campaign",
@@ -22,11 +23,13 @@ __all__ = [
     "Feed",
     "Finished",
     "LawBroken",
+    "Script",
     "Stub",
     "VirtualLoop",
     "assert_replays",
     "campaign",
     "check_operator",
+    "check_runtime",
     "run_graph",
     "sample_host",
     "simulate",

@@ -18,7 +18,7 @@ from streamgraph.host import Host, Run
 from streamgraph.log import open_store
 from streamgraph.projections import RecordView, Snapshot, read_records
 from streamgraph.replay import replay
-from streamgraph.runtimes import Agent, as_agent
+from streamgraph.runtimes import Agent, AgentLike, as_agent, is_model_agent
 from streamgraph.testing._clock import virtual_time
 from streamgraph.testing._machine import WORKSPACE
 from streamgraph.testing._plans import AGENTS, POOLS, RESULTS
@@ -75,7 +75,7 @@ def run_graph(
     graph: Graph[Any] | Plan | Mapping[str, Any],
     input: object = None,
     *,
-    stubs: Mapping[str, Callable[..., Any]] | None = None,
+    stubs: Mapping[str, AgentLike] | None = None,
     during: Callable[[Run[Any]], Awaitable[None]] | None = None,
     within: float = YEAR,
     budget: Mapping[str, Any] | None = None,
@@ -122,9 +122,9 @@ def run_graph(
     return finished
 
 
-def _in_place_of(agent: Agent[..., Any], stub: Callable[..., Any]) -> Agent[..., Any]:
-    if isinstance(stub, Agent):
-        return stub
+def _in_place_of(agent: Agent[..., Any], stub: AgentLike) -> Agent[..., Any]:
+    if isinstance(stub, Agent) or is_model_agent(stub):
+        return as_agent(stub)
     entry = Agent(stub, effect=agent.effect, tools=agent.tools, requires_gate=agent.requires_gate)
     entry.reconcile, entry.call.returns = agent.reconcile, agent.call.returns
     entry.grant = msgspec.structs.replace(entry.grant, reconciles=agent.grant.reconciles)

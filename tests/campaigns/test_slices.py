@@ -1,0 +1,31 @@
+"""A little of each campaign."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from campaigns import damage
+from campaigns._bugs import BUGS
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_kills_lose_and_repeat_nothing():
+    command = [sys.executable, "-m", "campaigns.kills", "--kills", "18", "--seed", "1"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "18 kills" in done.stdout and "AttemptLost" in done.stdout
+
+
+def test_damage_is_never_misread():
+    done = CliRunner().invoke(damage.main, ["--copies", "12"], catch_exceptions=False)
+    assert done.exit_code == 0
+    assert "verify objected" in done.stdout
+
+
+@pytest.mark.parametrize("bug", [bug for bugs in BUGS.values() for bug in bugs], ids=lambda bug: bug.name)
+def test_a_bug_can_still_be_planted(bug):
+    assert (ROOT / bug.path).read_text().count(bug.old) == 1
