@@ -27,8 +27,6 @@ class Changes(msgspec.Struct, kw_only=True):
     source: str | None = None
     reason: str = ""
     actor: Actor = USER
-    actor: Actor = USER
-    reason: str = ""
     resuming: bool = False  # It is to go on at once, so it is not stored without its agents.
 
 

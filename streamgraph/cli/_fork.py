@@ -34,7 +34,6 @@ KEYS_SHOWN = 10
 @click.option("--reason", default="", metavar="TEXT", help="Why, for the audit trail.")
 @click.option("--dry-run", is_flag=True, help="List what would run, and store nothing.")
 @click.option("--id", metavar="ID", help="The new run's id.")
-@click.option("--reason", default="", metavar="TEXT", help="Why, for the audit trail.")
 @options.agents_option
 @options.catalog_option
 @options.limit_option
@@ -53,7 +52,6 @@ def fork(
     reason: str,
     dry_run: bool,
     id: str | None,
-    reason: str,
     agents: str | None,
     catalog: str | None,
     limits: dict[str, Any],
@@ -90,7 +88,6 @@ def fork(
         "results": {_place(each, names): value for each, value in results.items()},
         "budget": budget,
         "repeat_effects": repeat_effects,
-        "reason": reason,
         "reason": reason,
         "actor": Actor("user", login_name()),
         "source": source.as_text(),

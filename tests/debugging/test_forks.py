@@ -106,7 +106,10 @@ async def test_a_fork_from_any_position_gives_the_same_result(db, read):
 async def test_failures_are_redone_under_a_new_input_too(db):
     await record(db, research([], broken=[1]), 2)
     calls = []
-    assert await fork(db, research(calls), redo="failed", input=3) == 30
+    assert await fork(db, research(calls), redo="failed", input=3, actor=sg.Actor("user", "qa"), reason="mended") == 30
+    with sg.open(db) as store:
+        forked = store["f"].audit()[0]
+    assert (forked.record.type, forked.actor.name, forked.reason) == ("RunForked", "qa", "mended")
     assert Counter(calls) == Counter(["scope", 1, 2, "report"])
 
 
