@@ -5,6 +5,7 @@ Each call reads the log as it is then. Values are plain data, since the code tha
 The engine is imported only by the calls that need it: `replay`, `rerun`, `whatif` and `export`.
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -31,7 +32,7 @@ from streamgraph.projections._timeline import Timeline, timeline_of
 from streamgraph.projections._why import OperatorWhy, why_operator
 from streamgraph.projections._why_run import RunWhy, why_run
 from streamgraph.values import plain
-from streamgraph.vocabulary.errors import RunImported, RunSuspended, StreamgraphError
+from streamgraph.vocabulary.errors import RunImported, RunSuspended, StoreDamaged, StreamgraphError
 from streamgraph.vocabulary.outcomes import Outcome
 from streamgraph.vocabulary.records import Record
 
@@ -205,6 +206,12 @@ class StoredRun:
         from streamgraph.replay import export
 
         export(self._store, self.id, path, payloads=payloads)
+
+    def intact(self) -> int:
+        """The last position that can be read, which is before the end if the run is damaged."""
+        with contextlib.suppress(StoreDamaged):
+            self._caught_up()
+        return self._latest.position
 
     def result(self) -> Any:
         """The output's value. Raises `RunFailed` if the run ended without one, or `RunSuspended` before its end."""

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from streamgraph.assistant import Answer, Assistant, ask, orchestrator
     from streamgraph.builder import Graph, Stream, load_plan
     from streamgraph.host import Host, Run
     from streamgraph.projections import RecordView, Snapshot
@@ -77,6 +78,7 @@ _HOMES = (
     "supervisor",
     "workspaces",
     "host",
+    "assistant",
 )
 
 __all__ = [
@@ -85,7 +87,9 @@ __all__ = [
     "AddOperator",
     "Advise",
     "Agent",
+    "Answer",
     "AnswerGate",
+    "Assistant",
     "AttemptLost",
     "BadLimit",
     "BadRecording",
@@ -147,12 +151,14 @@ __all__ = [
     "Violation",
     "WorkspaceError",
     "agent",
+    "ask",
     "field",
     "follow_recording",
     "import_recording",
     "load_plan",
     "merge_patches",
     "open",
+    "orchestrator",
 ]
 
 

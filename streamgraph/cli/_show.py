@@ -28,10 +28,17 @@ QUESTIONS = 10
 def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as_json: bool) -> None:
     """Show a run: its operators, what they wait for, and its result."""
     from streamgraph.projections import open_runs
+    from streamgraph.vocabulary.errors import StoreDamaged
 
     with open_runs(db) as store:
         stored = store.get(run)
-        snapshot = stored.snapshot(at)
+        try:
+            snapshot = stored.snapshot(at)
+        except StoreDamaged:
+            if at is None and not as_json and (intact := stored.intact()):
+                _draw(stored.snapshot(intact), full_path(db), everything, present=False)
+                report(f"That is the run as it stood at position {intact}, up to which it is intact.")
+            raise
         if failures:
             _list_failures(stored, snapshot.position, as_json)
         elif as_json:

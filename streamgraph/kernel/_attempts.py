@@ -118,10 +118,11 @@ def _lose(attempt: Attempt, reason: str, *causes: int) -> None:
     owns_work = _end(attempt, lost=True)
     lost = record(attempt, "AttemptLost", *causes, usage=attempt.usage, data={"reason": reason})
     error = Failure("lost", f"it was interrupted ({reason})")
+    work.losses += owns_work and reason in ("crash", "runtime")
     if attempt.external:
         _doubt(attempt, error, lost.position, owns_work)
+        work.failures -= work.reconciling and work.losses < MAX_LOSSES  # If it did not happen, a loss costs no retry.
     elif owns_work:
-        work.losses += reason in ("crash", "runtime")
         if work.losses < MAX_LOSSES:
             _work.requeue(node, work)
         elif attempt.reconciling:
@@ -231,7 +232,7 @@ def _went_wrong(attempt: Attempt, fact: facts.Failed) -> None:
         _questions.doubt(node, work, error, ended.position)
         return
     elif attempt.reconciling:
-        # The first "it did not happen" is free, as a crash would have been. After that the fault is the agent's.
+        # The first "it did not happen" is free, since it only undoes a doubt. After that the fault is the agent's.
         work.reconciling = False
         work.failures += 1
         delay = 0.0 if work.failures <= (retry.times if retry else 0) + 1 else None
