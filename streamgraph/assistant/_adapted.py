@@ -1,0 +1,60 @@
+"""What `ask` needs of the pydantic-ai adapter beyond running an attempt. Nothing else here looks inside that."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any
+
+import pydantic_ai as sdk
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.models import Model
+
+from streamgraph.adapters._deferred import DeferredAgent
+from streamgraph.adapters._pydantic_ai._keys import Keys
+from streamgraph.adapters._pydantic_ai._models import keys_of
+from streamgraph.adapters._pydantic_ai._tools import Tools
+from streamgraph.adapters.pydantic_ai import PydanticAgent, _translated
+from streamgraph.runtimes import Agent
+from streamgraph.vocabulary.errors import RetryAfter
+
+
+class Adapted:
+    """An adapter's model, for calls outside any attempt, with its price and keys."""
+
+    def __init__(self, adapter: PydanticAgent) -> None:
+        self.agent = adapter.agent
+        self.model: Model = adapter._model
+        self.cost = adapter._cost
+        self.hide = Keys(keys_of(self.model)).hide
+
+
+def seconds_to_wait(error: Exception, attempt: int) -> float | None:
+    """None unless the error is a rate limit."""
+    return meaning.seconds if isinstance(meaning := _translated(error, attempt), RetryAfter) else None
+
+
+def with_tool(agent: Agent[..., Any], function: Callable[..., Any]) -> Agent[..., Any]:
+    """A copy of a model agent that may also be granted this tool, which has no effect. Any other agent, as it is."""
+    built = agent._built if isinstance(agent, DeferredAgent) else agent
+    if not isinstance(built, PydanticAgent):
+        return agent
+    twin = copy(built)
+    twin.agent = _Equipped(built.agent, sdk.FunctionToolset([function]))
+    twin._tools = Tools(twin.agent, {**built._tools.effects, function.__name__: "none"})
+    twin.function, twin.tools = twin.run, tuple(twin._tools.effects)
+    twin.description, twin.requires_gate = agent.description, agent.requires_gate
+    for cached in ("grant", "call"):
+        vars(twin).pop(cached, None)
+    return twin
+
+
+class _Equipped(WrapperAgent[Any, Any]):
+    def __init__(self, agent: AbstractAgent[Any, Any], toolset: sdk.AbstractToolset[Any]) -> None:
+        super().__init__(agent)
+        self._toolset = toolset
+
+    @property
+    def toolsets(self) -> Sequence[sdk.AbstractToolset[Any]]:
+        return [*self.wrapped.toolsets, self._toolset]
+
+    def iter(self, *arguments: Any, **options: Any) -> Any:
+        return self.wrapped.iter(*arguments, toolsets=[self._toolset], **options)
