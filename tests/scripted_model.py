@@ -22,6 +22,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
 
@@ -90,7 +91,7 @@ class Request:
         return Reply(json.dumps(value))
 
 
-def model_at(url, name="scripted", key="scripted-key"):
+def model_at(url: str, name: str = "scripted", key: str = "scripted-key") -> Any:
     """A pydantic-ai model that talks to a server."""
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider

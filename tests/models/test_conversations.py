@@ -14,7 +14,7 @@ from support import until
 
 import streamgraph as sg
 from streamgraph.adapters.pydantic_ai import PydanticAgent
-from streamgraph.testing._runtimes import check_runtime
+from streamgraph.testing import check_runtime
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
 

@@ -11,7 +11,7 @@ from scripted_model import Reply, calls
 from support import until
 
 import streamgraph as sg
-from streamgraph.testing._runtimes import check_runtime
+from streamgraph.testing import check_runtime
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OPENAI = runpy.run_path(str(EXAMPLES / "wrap_openai_agents.py"))
