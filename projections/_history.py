@@ -46,9 +46,9 @@ class Mention(msgspec.Struct, kw_only=True):
 
 
 def mention(record: RecordView) -> Mention:
-    payload = record.error.message if record.error else record.payload
+    payload: Any = record.error.message if record.error else record.payload
     if record.type == "UsageReported":
-        payload = {**msgspec.to_builtins(record.usage or {}), **record.data}
+        payload = dict(msgspec.to_builtins(record.usage or {})) | record.data
     elif record.type in ("ToolCalled", "ToolReturned") and "tool" in record.data:
         outcome = " failed" if record.status == "failed" else ""
         payload = f"{record.data['tool']}{outcome}" + ("" if payload == record.data else f" {brief(payload)}")

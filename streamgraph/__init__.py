@@ -69,7 +69,6 @@ _HOMES = (
     "vocabulary.errors",
     "vocabulary.outcomes",
     "projections",
-    "projections.importers",
     "vocabulary.predicates",
     "vocabulary.plans",
     "vocabulary.controls",
@@ -78,6 +77,7 @@ _HOMES = (
     "supervisor",
     "workspaces",
     "host",
+    "projections.importers",
     "assistant",
 )
 

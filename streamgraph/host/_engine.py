@@ -188,7 +188,10 @@ class Engine:
                 coordinator.drop(None)
                 self.on_lost(coordinator)
             else:
-                coordinator.committed(append)
+                try:
+                    coordinator.committed(append)
+                except Exception as fault:
+                    coordinator.give_up(fault)
         self._rest()
 
     def _rest(self) -> None:

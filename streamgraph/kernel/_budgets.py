@@ -12,11 +12,10 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from streamgraph.admission import Admitted
 from streamgraph.kernel import _attempts, _closing, _work
-from streamgraph.kernel._lifecycle import Attempt
+from streamgraph.kernel._accounts import REPORTED, RUN, UNITS, Account, Amounts, Costs, Reservation, no_amounts
+from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import POLICY, Failure, Usage
 from streamgraph.vocabulary.plans import Budget
 
@@ -24,42 +23,10 @@ if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
     from streamgraph.kernel._node import Node
 
-RUN = "run"
-REPORTED = ("tokens", "usd", "tool_calls")
-UNITS = (*REPORTED, "compute_seconds")
 SLACK = 1e-9  # Ten times 0.1 must fit in 1.0.
 INSTANT = 1e-6  # Seconds. A date as a float is not much finer.
 WARN_AT = 0.8
 WAKE_AT_ONCE = 64  # Reconsidering every starved operator at each settlement would cost their number squared.
-
-Amounts = defaultdict[str, float]
-
-
-class Account:
-    opened: float | None = None  # When its wall clock began.
-    overdue = False
-    timer = compute_timer = 0
-    running = 0
-
-    def __init__(self, scope: str, terms: dict[str, Any]) -> None:
-        self.scope = scope
-        # A shared budget only withholds permits. An operator's own is an explicit cap, which also stops its work.
-        self.is_cap = scope.startswith("operator ")
-        self.spent: Amounts = defaultdict(float)
-        self.reserved: Amounts = defaultdict(float)
-        self.set_terms(terms)
-
-    def set_terms(self, terms: dict[str, Any]) -> None:
-        self.terms = terms  # A `Budget` as data.
-        self.limits: dict[str, float] = {unit: terms[unit] for unit in UNITS if unit in terms}
-        self.holds = terms.get("on_exhausted") == "hold"
-        self.reported: set[tuple[str, str]] = set()  # What has been recorded under these terms.
-
-
-class Reservation(msgspec.Struct):
-    accounts: tuple[Account, ...]
-    amounts: dict[str, float]  # What is still set aside.
-    probe: bool  # It is the attempt from which its agent's cost will be learned.
 
 
 class Budgets:
@@ -72,12 +39,8 @@ class Budgets:
         for name, group in (kernel.topology.plan.groups or {}).items():
             if group.budget:
                 self.accounts[f"group {name}"] = Account(f"group {name}", group.budget.as_data())
-        self._spent: dict[str, Amounts] = defaultdict(lambda: defaultdict(float))  # By operator.
-        self._largest: dict[str, Amounts] = defaultdict(
-            lambda: defaultdict(float)
-        )  # The dearest attempt so far, by agent.
-        self._known: set[str] = set()  # An attempt that broke off shows only part of the cost.
-        self._probing: set[str] = set()
+        self._spent: dict[str, Amounts] = defaultdict(no_amounts)  # By operator.
+        self._costs: dict[str, Costs] = defaultdict(Costs)  # By agent.
         self.in_line: dict[Node, None] = {}  # What returns is kept for the first, or small requests would starve it.
         self._starved: dict[Node, None] = {}
 
@@ -149,7 +112,7 @@ class Budgets:
         first = next(iter(self.in_line), node)
         if first is node or not first.flow.queued or account not in first.accounts or unit not in account.limits:
             return 0.0
-        cost = self.estimate(first, first.spec.agents[first.flow.head().agent], unit) or 0.0
+        cost = self._costs_of(first, first.flow.head()).estimate(first.spec.reserve, unit) or 0.0
         return cost if cost <= account.limits[unit] - account.spent[unit] + SLACK else 0.0
 
     def exhaust(self, account: Account, unit: str) -> Failure:
@@ -160,7 +123,7 @@ class Budgets:
 
     def reserve(self, attempt: Attempt) -> None:
         node = attempt.node
-        agent = node.spec.agents[attempt.work.agent]
+        costs = self._costs_of(node, attempt.work)
         amounts, probe = {}, False
         self.in_line.pop(node, None)
         for account in node.accounts:
@@ -168,24 +131,17 @@ class Budgets:
             if account.opened is None:
                 self.start_clock(account)
             for unit in account.limits:
-                cost = self.estimate(node, agent, unit)
+                cost = costs.estimate(node.spec.reserve, unit)
                 if cost:
                     amounts[unit] = cost
                 elif cost is None and unit in ("tokens", "usd"):
-                    probe = True
-                    self._probing.add(agent)
+                    probe = costs.probing = True
         for account in node.accounts:
             for unit, cost in amounts.items():
                 account.reserved[unit] += cost
         attempt.reservation = Reservation(node.accounts, amounts, probe)
         if "compute_seconds" in (own := node.accounts[-1]).limits and own.is_cap:
             self._watch_compute(own)
-
-    def estimate(self, node: Node, agent: str, unit: str) -> float | None:
-        declared: float | None = getattr(node.spec.reserve, unit) if node.spec.reserve else None
-        if declared is None and agent in self._known:
-            return self._largest[agent][unit]
-        return declared
 
     def charge(self, attempt: Attempt | None, usage: Usage) -> None:
         self.usage += usage
@@ -195,19 +151,21 @@ class Budgets:
 
     def settle(self, attempt: Attempt, lost: bool, succeeded: bool) -> None:
         node, reservation = attempt.node, attempt.reservation
-        elapsed = (
-            0.0 if lost else attempt.compute_seconds(self.kernel.now)
-        )  # Time spent dead is not time spent computing.
-        if not node.accounts:
+        elapsed = 0.0 if lost else attempt.compute_seconds(self.kernel.now)  # Time spent dead is not computing.
+        for account in node.accounts:
+            if "compute_seconds" in account.limits:
+                self._spend(attempt, "compute_seconds", elapsed)
+                break
+        else:
             self._spent[node.name]["compute_seconds"] += elapsed
+        if not node.accounts:
             return
-        self._spend(attempt, "compute_seconds", elapsed)
-        agent = node.spec.agents[attempt.work.agent]
-        self._learn(agent, attempt.usage, elapsed, succeeded)
+        costs = self._costs_of(node, attempt.work)
+        costs.learn(attempt.usage, elapsed, succeeded)
         if reservation and lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
             for unit, amount in list(reservation.amounts.items()):
                 self._spend(attempt, unit, amount)
-        self._return(attempt)
+        self._return(attempt, costs)
         if self._starved:
             self._wake_starved(everyone=not self.kernel.active or bool(reservation and reservation.probe))
 
@@ -228,10 +186,11 @@ class Budgets:
             node.flow.touch()
         for attempt in self.kernel.attempts.values():  # What is under way must be reserved for under the new terms.
             if account in attempt.node.accounts:
-                self._return(attempt)
+                self._return(attempt, self._costs_of(attempt.node, attempt.work))
                 self.reserve(attempt)
-                for unit in REPORTED if attempt.usage else ():
-                    self._draw_down(attempt, unit, getattr(attempt.usage, unit))
+                if attempt.usage and attempt.reservation:
+                    for unit in REPORTED:
+                        attempt.reservation.draw_down(unit, getattr(attempt.usage, unit))
 
     def start_clock(self, account: Account) -> None:
         kernel = self.kernel
@@ -254,7 +213,7 @@ class Budgets:
 
     def _tightest(self, node: Node) -> tuple[int, Account, str]:
         """How many more attempts fit, and the account and unit that allow the fewest."""
-        agent = node.spec.agents[node.flow.head().agent]
+        costs = self._costs_of(node, node.flow.head())
         tightest = (self.activations_left(node), self.run, "activations")
         for account in node.accounts:
             if account.overdue:
@@ -262,7 +221,7 @@ class Budgets:
             for unit, limit in account.limits.items():
                 unspent = limit - account.spent[unit]
                 free = unspent - account.reserved[unit] - (self._kept(node, account, unit) if self.in_line else 0.0)
-                cost = self.estimate(node, agent, unit)
+                cost = costs.estimate(node.spec.reserve, unit)
                 if cost:
                     fits = max(0, int((free + SLACK) / cost))
                 elif cost is not None:
@@ -270,7 +229,7 @@ class Budgets:
                 elif free <= SLACK:
                     fits = 0
                 elif unit in ("tokens", "usd"):
-                    fits, unit = int(agent not in self._probing), "unknown_cost"
+                    fits, unit = int(not costs.probing), "unknown_cost"
                 else:
                     continue
                 if fits < tightest[0]:
@@ -282,7 +241,8 @@ class Budgets:
         if attempt:
             self._spent[attempt.node.name][unit] += amount
             accounts = attempt.node.accounts or accounts
-            self._draw_down(attempt, unit, amount)
+            if attempt.reservation:
+                attempt.reservation.draw_down(unit, amount)
         for account in accounts:
             account.spent[unit] = spent = account.spent[unit] + amount
             limit = account.limits.get(unit)
@@ -292,29 +252,19 @@ class Budgets:
             if spent > limit + SLACK and account.is_cap:
                 self.kernel.queue.append((self._stop_work, (account, unit)))
 
-    def _draw_down(self, attempt: Attempt, unit: str, amount: float) -> None:
-        if (reservation := attempt.reservation) and (amount := min(amount, reservation.amounts.get(unit, 0.0))):
-            reservation.amounts[unit] -= amount
-            for account in reservation.accounts:
-                account.reserved[unit] = max(0.0, account.reserved[unit] - amount)
-
-    def _return(self, attempt: Attempt) -> None:
+    def _return(self, attempt: Attempt, costs: Costs) -> None:
         if reservation := attempt.reservation:
             for unit, amount in reservation.amounts.items():
-                self._draw_down(attempt, unit, amount)
+                if amount:
+                    reservation.draw_down(unit, amount)
             for account in reservation.accounts:
                 account.running -= 1
             if reservation.probe:
-                self._probing.discard(attempt.node.spec.agents[attempt.work.agent])
+                costs.probing = False
             attempt.reservation = None
 
-    def _learn(self, agent: str, usage: Usage | None, elapsed: float, complete: bool) -> None:
-        if complete:
-            self._known.add(agent)
-        largest = self._largest[agent]
-        largest["compute_seconds"] = max(largest["compute_seconds"], elapsed)
-        for unit in REPORTED if usage else ():
-            largest[unit] = max(largest[unit], getattr(usage, unit))
+    def _costs_of(self, node: Node, work: Work) -> Costs:
+        return self._costs[node.spec.agents[work.agent]]
 
     def _wake_starved(self, everyone: bool) -> None:
         for node in list(self._starved if everyone else islice(self._starved, WAKE_AT_ONCE)):
@@ -354,7 +304,7 @@ class Budgets:
 
     def _report(self, type: Any, account: Account, unit: str, **details: Any) -> None:
         if (type, unit) not in account.reported:
-            account.reported.add((type, unit))
+            account.reported += ((type, unit),)
             data = {"scope": account.scope, "unit": unit, **details}
             self.kernel.record(type, None, (self.kernel.cause,), data=data, actor=POLICY)
 

@@ -15,7 +15,7 @@ from streamgraph.vocabulary.facts import Checkpointed
 from streamgraph.vocabulary.outcomes import Failure, Usage
 
 if TYPE_CHECKING:
-    from streamgraph.kernel._budgets import Reservation
+    from streamgraph.kernel._accounts import Reservation
     from streamgraph.kernel._node import Node
 
 State = Literal["new", "queued", "running", "backoff", "asking", "unknown", "escalated", "settled", "withdrawn"]

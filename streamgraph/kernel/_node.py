@@ -25,7 +25,7 @@ from streamgraph.vocabulary.plans import OperatorSpec
 from streamgraph.vocabulary.records import Record
 
 if TYPE_CHECKING:
-    from streamgraph.kernel._budgets import Account
+    from streamgraph.kernel._accounts import Account
     from streamgraph.kernel._generations import History
     from streamgraph.kernel._kernel import Kernel
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from streamgraph.kernel._accounts import RUN, UNITS
 from streamgraph.kernel._batch import Action, Batch, Refusal, listing, paused_by_user
-from streamgraph.kernel._budgets import RUN, UNITS
 from streamgraph.kernel._node import Node
 from streamgraph.vocabulary import controls as c
 
