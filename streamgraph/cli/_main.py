@@ -11,6 +11,7 @@ from streamgraph.cli._ask import ask
 from streamgraph.cli._audit import audit
 from streamgraph.cli._check import check
 from streamgraph.cli._control import control
+from streamgraph.cli._copy import copy
 from streamgraph.cli._cost import cost
 from streamgraph.cli._diff import diff
 from streamgraph.cli._draw import draw
@@ -35,6 +36,7 @@ from streamgraph.cli._timeline import timeline
 from streamgraph.cli._upkeep import archive, delete, verify
 from streamgraph.cli._whatif import whatif
 from streamgraph.cli._why import why
+from streamgraph.cli._worker import worker
 
 
 class _Commands(click.Group):
@@ -59,9 +61,9 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(run, resume, runs, show, control, serve, ask, mcp),
+        *(run, resume, runs, show, control, serve, ask, mcp, worker),
         *(why, timeline, cost, records, step, plan, audit, diff, whatif, replay, rerun, fork, export, import_),
-        *(check, draw, schema, verify, archive, delete),
+        *(check, draw, schema, verify, copy, archive, delete),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

@@ -128,6 +128,14 @@ class Engine:
                 del self._news[topic]
 
     def _cycle(self) -> None:
+        try:
+            self._gather_and_commit()
+        except Exception as fault:  # A fault of the engine's own. Its runs are safe in the log, and nobody must hang.
+            for coordinator in list(self.coordinators.values()):
+                coordinator.give_up(fault)
+            self._busy = False
+
+    def _gather_and_commit(self) -> None:
         now = self.now()
         self._hand_out_permits(now)
         stirred, self._stirred, self._due = self._stirred, {}, False
