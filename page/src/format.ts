@@ -14,7 +14,7 @@ export const place = ({ operator, key }: Place) => (key ? `${operator}[${key}]` 
 export const who = ({ kind, name }: Actor) => (name ? `${name} (${kind})` : kind);
 export const clock = (time: number | null) => (time ? new Date(time * 1000).toLocaleTimeString("en-GB") : "");
 export const cost = (usage: Usage | null) =>
-  joined(usage?.tokens && `${compact(usage.tokens)} tok`, usage?.usd && dollars(usage.usd));
+  joined(usage?.tokens && `${compact(usage.tokens)}\u00a0tok`, usage?.usd && dollars(usage.usd));
 
 export function moment(time: number): string {
   return new Date(time * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });

@@ -117,7 +117,8 @@ export function Graph({ lineage }: { lineage?: string[] }) {
         ))}
         {edges.map(
           ({ id, from, to, label, middle }) =>
-            label && (
+            label &&
+            snapshot.status !== "imported" && (
               <text key={id} class={light(from, to)} {...middle}>
                 {label}
               </text>
@@ -163,7 +164,7 @@ function OperatorFace({ of, shape }: { of: Operator; shape: Shape }) {
   return (
     <>
       <Icon shape={shape} />
-      <b title={of.name}>{of.name}</b>
+      <b title={joined(of.name, of.description)}>{of.description || of.name}</b>
       <span class="kind">{joined(of.kind, itemsOf(of))}</span>
       <span class="line">
         <span class="doing" title={doing}>

@@ -1,7 +1,7 @@
 /** The log in three readings: how the plan changed, who decided what, and every record. */
 
 import { useState } from "preact/hooks";
-import { clock, number, who, words } from "./format";
+import { clock, count, joined, number, place, who, words } from "./format";
 import { useRun } from "./hooks";
 import { Status } from "./icons";
 import { Choice, Few, mentioned, OperatorLink, Position, RunList, Value } from "./parts";
@@ -93,7 +93,10 @@ function DecisionCard({ of }: { of: Decision }) {
       {of.evidence.total + of.followed.total > 0 && (
         <details>
           <summary>
-            {number(of.evidence.total)} before it, {number(of.followed.total)} following from it
+            {joined(
+              of.evidence.total && `Rests on ${count(of.evidence.total, "record")}`,
+              of.followed.total && `Led to ${count(of.followed.total, "record")}`,
+            )}
           </summary>
           <Few title="Evidence" of={of.evidence}>
             {mentioned}
@@ -124,7 +127,7 @@ export function Records() {
                 <Position of={record.position} />
                 <span class="dim">{clock(record.time)}</span>
                 <span>{words(record.type)}</span>
-                <span class="name">{[record.operator, record.key].filter(Boolean).join(" ")}</span>
+                <span class="name">{place(record)}</span>
                 <span class="detail">{record.detail}</span>
               </summary>
               <p class="dim">

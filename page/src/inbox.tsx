@@ -37,7 +37,13 @@ export function Inbox({ canAct }: { canAct: boolean }) {
             <section key={each.run.id} class="asking">
               <h2>
                 <a href={link({ run: each.run.id })}>{each.run.id}</a>
-                <span class="dim">{joined(each.run.graph, each.run.owner, count(each.total, "question"))}</span>
+                <span class="dim">
+                  {joined(
+                    each.run.graph !== each.run.id && each.run.graph,
+                    each.run.owner,
+                    count(each.total, "question"),
+                  )}
+                </span>
                 <Status of={statusOf(each.run)} />
               </h2>
               <QuestionCards of={each} canAct={canAct} />

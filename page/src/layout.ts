@@ -4,7 +4,8 @@ import { graphlib, layout } from "@dagrejs/dagre";
 import type { Operator } from "./types";
 
 export const NODE = { width: 232, height: 62 };
-const GROUP_TITLE = 12;
+const GROUP_TITLE = 6;
+const UNTANGLED = 150;
 
 export type Point = { x: number; y: number };
 export type Box = Point & { width: number; height: number };
@@ -72,10 +73,25 @@ export function arrange(operators: Operator[], folded: Set<string>, sideways: bo
       graph.setEdge(from.id, to.id, {});
     }
   }
-  layout(graph, { disableOptimalOrderHeuristic: nodes.size > 150 });
+  // Untangling the edges is what takes the time, but only it keeps the members of a group together.
+  layout(graph, { disableOptimalOrderHeuristic: nodes.size > UNTANGLED && !groups.size });
+  const { width, height } = graph.graph();
+  // A layout and its mirror image are equally good to dagre. Take the one that is nearer to the plan's order.
+  const across = sideways ? "y" : "x";
+  const placed: Point[] = [...nodes.keys()].map((id) => graph.node(id));
+  const along = sideways ? "x" : "y";
+  const lastInRank = new Map<number, number>();
+  let agreement = 0;
+  for (const point of placed) {
+    agreement += Math.sign(point[across] - (lastInRank.get(point[along]) ?? point[across]));
+    lastInRank.set(point[along], point[across]);
+  }
+  const oriented = (point: Point): Point =>
+    agreement < 0 ? { ...point, [across]: (sideways ? height : width) - point[across] } : point;
 
   function boxOf(id: string, above = 0): Box {
-    const { x, y, width, height } = graph.node(id);
+    const { width, height } = graph.node(id);
+    const { x, y } = oriented(graph.node(id));
     return { x: x - width / 2, y: y - height / 2 - above, width, height: height + above };
   }
   for (const node of nodes.values()) Object.assign(node, boxOf(node.id));
@@ -84,13 +100,12 @@ export function arrange(operators: Operator[], folded: Set<string>, sideways: bo
       ? { x: node.x + side * node.width, y: node.y + node.height / 2 }
       : { x: node.x + node.width / 2, y: node.y + side * node.height };
   const edges = [...links.values()].map((link) => {
-    const bends: Point[] = graph.edge(link.from.id, link.to.id).points.slice(2, -2);
+    const bends: Point[] = graph.edge(link.from.id, link.to.id).points.slice(2, -2).map(oriented);
     const [start, end] = [port(link.from, 1), port(link.to, 0)];
     const last = bends.at(-1) ?? start;
     const middle = { x: (last.x + end.x) / 2, y: (last.y + end.y) / 2 };
     return { ...link, middle, path: curve(start, [...bends, end], sideways) };
   });
-  const { width, height } = graph.graph();
   return {
     box: { x: 0, y: 0, width: Math.max(width || 0, 1), height: Math.max(height || 0, 1) },
     nodes: [...nodes.values()],

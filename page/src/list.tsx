@@ -33,7 +33,7 @@ export function List({ lineage }: { lineage?: string[] }) {
             <td>
               {each.group && <span class="dim">{each.group} / </span>}
               <a class="name row" href={linkWith({ operator: each.name, key: undefined })}>
-                {each.name}
+                {each.description || each.name}
               </a>
             </td>
             <td class="dim">{each.kind}</td>

@@ -21,7 +21,19 @@ const RECORDS: Record<string, string[]> = {
   Effects: ["EffectCommitted", "OutcomeUnknown", "OutcomeResolved"],
   Errors: ["AttemptFailed", "ItemFailed", "OperatorFailed"],
 };
-const BOOKKEEPING = ["tool", "call", "message", "source", "time", "inferred", "verdict", "label", "retry_at"];
+const BOOKKEEPING = [
+  "tool",
+  "call",
+  "message",
+  "source",
+  "time",
+  "inferred",
+  "verdict",
+  "label",
+  "retry_at",
+  "step",
+  "items",
+];
 
 export function OperatorPanel({ answer }: { answer: Answer<Detail> }) {
   const { operator = "", key } = useRun().route;
@@ -96,7 +108,7 @@ function Body({ of, where }: { of: Detail; where: Place }) {
         </div>
       )}
       <QuestionCards of={questions} canAct={canAct} at={route.at} />
-      <nav class="tabs" aria-label="About the operator">
+      <nav class="segments" aria-label="About the operator">
         {tabs.map((name) => (
           <button key={name} type="button" aria-current={name === tab} onClick={() => choose(name)}>
             {name}
@@ -143,10 +155,10 @@ function Items({ of }: { of: Detail }) {
       </div>
       <RunList<Item> route="items" query={{ operator, status, search, limit: 50 }} empty="No item matches.">
         {(items) => (
-          <ul class="lines">
+          <ul class="lines items">
             {items.map(({ key, status, attempts, seconds, usage, detail }) => (
               <li key={key}>
-                <a class={`name item tone-${shapeOf(status)}`} href={linkWith({ key })}>
+                <a class={`name status tone-${shapeOf(status)}`} href={linkWith({ key })}>
                   <Icon shape={shapeOf(status)} />
                   {key}
                 </a>
@@ -196,7 +208,7 @@ function RecordCard({ of }: { of: Entry }) {
   return (
     <article class="entry">
       <header>
-        <span class="name">{String(tool ?? label ?? of.key ?? "")}</span>
+        <span class="name">{String(tool ?? label ?? (of.key ? place(of) : ""))}</span>
         <span class="dim">{words(of.type)}</span>
         {verdict ? <Status of={String(verdict)} /> : of.status === "failed" && !of.error && <Status of="failed" />}
         <span class="grow" />

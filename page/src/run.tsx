@@ -100,7 +100,7 @@ function Header({ canFork }: { canFork: boolean }) {
         <h1>{run}</h1>
         <Status of={statusOf(snapshot)} pill />
         <p class="dim">
-          <span>{snapshot.run.graph}</span>
+          {snapshot.run.graph !== run && <span>{snapshot.run.graph}</span>}
           {snapshot.revision > 1 && <span>revision {snapshot.revision}</span>}
           {snapshot.run.owner && <span>owned by {snapshot.run.owner}</span>}
           {parent && (

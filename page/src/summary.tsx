@@ -9,7 +9,7 @@ import type { RunWhy, Why } from "./types";
 export function RunPanel() {
   const { run, route, snapshot, canAct } = useRun();
   const { supervisor, partial_report: report, position } = snapshot;
-  const why = useRunAnswer<RunWhy>("why");
+  const why = useRunAnswer<RunWhy>("why", { limit: 10 });
   const hidden =
     snapshot.questions - snapshot.gates.length - snapshot.unknown_outcomes.length - snapshot.held_budgets.length;
   return (
@@ -41,7 +41,7 @@ export function RunPanel() {
           <p>
             {joined(
               supervisor.agent ?? "A person",
-              supervisor.status,
+              !snapshot.ended && supervisor.status,
               count(supervisor.turns, "turn"),
               cost(supervisor.usage),
             )}

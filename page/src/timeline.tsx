@@ -35,7 +35,7 @@ export function TimelineView() {
 }
 
 function Tracks({ of, seconds }: { of: Timeline; seconds: number }) {
-  const { route } = useRun();
+  const { route, snapshot } = useRun();
   const { tracks, suspensions } = of;
   const along = (time: number) =>
     suspensions.reduce((sum, [from, to]) => sum - Math.max(0, Math.min(to, time) - from), time - of.started) / seconds;
@@ -88,7 +88,7 @@ function Tracks({ of, seconds }: { of: Timeline; seconds: number }) {
         >
           <span class="name">
             {track.critical_seconds > 0 && <Icon shape="critical" />}
-            {track.operator}
+            {snapshot.operators[track.operator]?.description || track.operator}
           </span>
           <span class="lane" style={{ "--step": ticks(seconds)[1]?.left }}>
             {bars("waiting", track.waiting, track.waited_for ? `for ${track.waited_for}` : "")}

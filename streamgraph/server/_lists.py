@@ -17,11 +17,11 @@ from streamgraph.projections import (
     Report,
     Some,
     Span,
+    artifacts_in,
+    decisions_in,
     mention,
     total_of,
 )
-from streamgraph.projections._artifacts import artifacts_in
-from streamgraph.projections._audit import decisions_in
 from streamgraph.server._bounds import Page, Window, clipped, clipped_fields, paged
 from streamgraph.vocabulary.outcomes import MECHANISM, Actor, Failure, Usage
 from streamgraph.vocabulary.records import Record
@@ -123,15 +123,16 @@ def items(
 ) -> Page[Item]:
     history.require(operator)
     ends = history.outcomes.get(operator, {})
+    since = max((it.position for it in history.of_type("GenerationStarted") if it.operator == operator), default=0)
     spans: dict[str | None, list[Span]] = {}
     for span in history.spans.values():
-        if span.operator == operator and (span.key in ends or span.end is None):
+        if span.operator == operator and (span.key in ends or span.end is None or span.position > since):
             spans.setdefault(span.key, []).append(span)
 
     def status_of(key: str) -> str:
         if end := ends.get(key):
             return end.status or ""
-        return "running" if spans[key][-1].attempt else "waiting"
+        return "running" if spans[key][-1].attempt and spans[key][-1].end is None else "waiting"
 
     def describe(place: tuple[int, str]) -> Item:
         position, key = place

@@ -1,0 +1,170 @@
+"""The inspector in a real browser, and what its subscribers cost a run. The server is always another process."""
+
+import asyncio
+import os
+import shutil
+import socket
+import statistics
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import Any
+
+import streamgraph as sg
+from benchmarks import Case, Figure, Skipped, Trial, expect, graphs
+
+TOKEN = "a-token-for-loopback"
+QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic")
+LANES = 25
+
+# When the text is first there, and a frame with it has been drawn.
+_SHOWN = """text => new Promise(resolve => {
+    const look = () => document.querySelector(".view")?.textContent.includes(text)
+        ? requestAnimationFrame(() => setTimeout(() => resolve(Date.now() / 1000))) : setTimeout(look, 2);
+    look();
+})"""
+
+
+@asynccontextmanager
+async def serving(db: Path, port: int = 0) -> AsyncIterator[str]:
+    """Runs `streamgraph serve` on loopback, and gives its address."""
+    command = (sys.executable, "-m", "streamgraph", "serve", "--db", str(db), "--port", str(port))
+    environment = os.environ | {"STREAMGRAPH_TOKEN": TOKEN}
+    server = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=DEVNULL, env=environment)
+    try:
+        address = (await server.stdout.readline()).decode().strip()
+        expect(address.startswith("http://127.0.0.1:"), True)
+        reader, writer = await _asking(address, "api/session")
+        await reader.readline()
+        writer.close()
+        yield address
+    finally:
+        with suppress(ProcessLookupError):
+            server.terminate()
+        await server.wait()
+
+
+@asynccontextmanager
+async def chromium() -> AsyncIterator[Any]:
+    if not (program := shutil.which("chromium")):
+        raise Skipped("chromium is not on the PATH")
+    from playwright.async_api import async_playwright
+
+    async with async_playwright() as driver, await driver.chromium.launch(executable_path=program, args=QUIET) as it:
+        yield it
+
+
+async def opening(trial: Trial, records: int = 0, operators: int = 0) -> None:
+    """From asking a server that has not read the run yet, to a drawn graph."""
+    async with sg.Host(trial.db) as host:
+        graph, input = (_lanes(operators), 1) if operators else (graphs.scatter(graphs.echo), records // 2)
+        run = await host.start(graph, input, id="opened")
+        await run.result()
+        snapshot = await run.snapshot()
+    expect(snapshot.position >= records, True)
+    async with serving(trial.db) as address, chromium() as browser:
+        page = await browser.new_page()
+        await page.goto("about:blank")
+        with trial.timed():
+            await page.goto(f"{address}#token={TOKEN}&run=opened", wait_until="commit")
+            await page.evaluate(_SHOWN, "Completed")
+        expect(await page.locator(".node").count(), len(snapshot.operators))
+
+
+async def latency(trial: Trial, commits: int) -> None:
+    """From the moment at which a commit is on disk to the frame that shows it."""
+    steps: asyncio.Queue[str] = asyncio.Queue()
+    committed: asyncio.Queue[float] = asyncio.Queue()
+
+    async def report(ctx: sg.Context) -> None:
+        while step := await steps.get():
+            await ctx.progress(step)
+            await ctx.flush()
+            committed.put_nowait(time.time())
+
+    g: sg.Graph[Any] = sg.Graph("reporting")
+    g.output = g.task("report", report)
+    async with sg.Host(trial.db) as host, serving(trial.db) as address, chromium() as browser:
+        run, page, delays = await host.start(g, id="live"), await browser.new_page(), []
+        await page.goto(f"{address}#token={TOKEN}&run=live")
+        await page.evaluate(_SHOWN, "Running")
+        for index in range(commits):
+            shown = asyncio.create_task(page.evaluate(_SHOWN, step := f"step {index}."))
+            await asyncio.sleep(1.1)  # An agent's reports of progress are thinned out if they come faster.
+            steps.put_nowait(step)
+            delays.append(await shown - await committed.get())
+        steps.put_nowait("")
+        await run.result()
+    trial.readings.update(median_ms=1000 * statistics.median(delays), worst_ms=1000 * max(delays))
+
+
+async def watched(trial: Trial, subscribers: int, rounds: int) -> None:
+    """A loop that makes about 100 records a second. It begins once every subscriber is there."""
+
+    async def step(value: int) -> int:
+        await asyncio.sleep(0.018)
+        return value + 1
+
+    g: sg.Graph[Any] = sg.Graph("steady")
+    g.output = g.loop("steps", step, g.gate("begin", g.input), max_rounds=rounds)
+    async with sg.Host(trial.db) as host, serving(trial.db) as address:
+        run = await host.start(g, 0, id="watched")
+        clients = asyncio.create_task(trial.in_another_process(Case.of(subscribe, address=address, n=subscribers)))
+        while not (trial.folder / "subscribed").exists() and not clients.done():
+            await asyncio.sleep(0.05)
+        (gate,) = (await run.snapshot()).gates
+        with trial.timed():
+            await run.control({"type": "answer_gate", "gate": gate.id, "decision": "approve"})
+            expect(await run.result(), rounds)
+        expect((await clients)["records"], (await run.snapshot()).position * max(subscribers - 1, 0))
+
+
+async def subscribe(trial: Trial, address: str, n: int) -> None:
+    """The first subscriber never reads."""
+    streams = [await _asking(address, "api/runs/watched/events") for _ in range(n)]
+    for _, writer in streams[:1]:
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        writer.transport.pause_reading()
+    for reader, _ in streams[1:]:
+        await reader.readline()
+    (trial.folder / "subscribed").touch()
+    bodies = await asyncio.gather(*(reader.read() for reader, _ in streams[1:]))
+    trial.readings["records"] = sum(body.count(b"event: record\n") for body in bodies)
+
+
+async def _asking(address: str, path: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """A bare request, so that a hundred clients take little of the machine that the run is on."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(address.rpartition(":")[2].strip("/")))
+    headers = f"Host: 127.0.0.1\r\nAuthorization: Bearer {TOKEN}\r\nConnection: close\r\n"
+    writer.write(f"GET /{path} HTTP/1.1\r\n{headers}\r\n".encode())
+    return reader, writer
+
+
+def _lanes(operators: int) -> sg.Graph[Any]:
+    g: sg.Graph[Any] = sg.Graph("lanes")
+    made = [g.task("root", graphs.echo, g.input)]
+    for index in range(1, operators):
+        made.append(g.task(f"step {index}", graphs.echo, made[max(0, index - LANES)]))
+    g.output = made[-1]
+    return g
+
+
+_LATENCY = Case.of(latency, commits=10)
+
+BENCHMARKS = {
+    "inspector": [
+        Figure("opening a run of 100,000 records", Case.of(opening, records=100_000)["wall_s"], at_most=1),
+        Figure("opening a run of 500 operators", Case.of(opening, operators=500)["wall_s"], at_most=1),
+        Figure("from a commit to the page", _LATENCY["median_ms"], at_most=150),
+        Figure("the same, at worst", _LATENCY["worst_ms"]),
+        Figure(
+            "a run with 100 subscribers, one of them stalled, against none",
+            Case.of(watched, subscribers=100, rounds=250)["wall_s"],
+            over=Case.of(watched, subscribers=0, rounds=250)["wall_s"],
+            at_most=1.15,
+        ),
+    ]
+}
