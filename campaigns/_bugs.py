@@ -41,8 +41,8 @@ BUGS = {
         Bug(
             "lost external work runs again",
             f"{_KERNEL}/_attempts.py",
-            "if attempt.external:\n            _doubt(attempt, error, lost",
-            "if False:\n            _doubt(attempt, error, lost",
+            "if attempt.external:\n        _doubt(attempt, error, lost",
+            "if False:\n        _doubt(attempt, error, lost",
         ),
         Bug("a message is sent twice", f"{_KERNEL}/_attempts.py", "if fact.key not in work.messages:", "if True:"),
         Bug(

@@ -174,8 +174,8 @@ def graph() -> sg.Graph[Any]:
     routed = g.route("choose", choose, numbers, branches=["halve", "leave"])
     checked = g.verify("judge", judge, g.loop("halve", halve, routed["halve"], until=sg.field("") <= 3))
     approved = g.gate("approve", numbers)
-    charged = g.map("charge", sg.agent(perform, effect="external", reconcile=look_up), approved, retry=RETRY)
-    sent = g.map("send", perform, approved, effect="external", retry=RETRY)
+    charged = g.map("charge", sg.agent(perform, effect="external", reconcile=look_up), approved)
+    sent = g.map("send", perform, approved, effect="external", retry=RETRY)  # Which must not rerun it.
     orders = g.all_settled("orders", charged, sent, g.map("ship", ship, approved, retry=RETRY), per_key=True)
     g.output = g.task("report", report, sums, sizes, crawled, agreed, checked, orders)
     return g

@@ -18,7 +18,7 @@ from streamgraph.host import Host, Run
 from streamgraph.log import open_store
 from streamgraph.projections import RecordView, Snapshot, read_records
 from streamgraph.replay import replay
-from streamgraph.runtimes import Agent, AgentLike, as_agent, is_model_agent
+from streamgraph.runtimes import Agent, AgentLike, as_agent
 from streamgraph.testing._clock import virtual_time
 from streamgraph.testing._machine import WORKSPACE
 from streamgraph.testing._plans import AGENTS, POOLS, RESULTS
@@ -123,7 +123,7 @@ def run_graph(
 
 
 def _in_place_of(agent: Agent[..., Any], stub: AgentLike) -> Agent[..., Any]:
-    if isinstance(stub, Agent) or is_model_agent(stub):
+    if isinstance(stub, Agent) or not callable(stub):
         return as_agent(stub)
     entry = Agent(stub, effect=agent.effect, tools=agent.tools, requires_gate=agent.requires_gate)
     entry.reconcile, entry.call.returns = agent.reconcile, agent.call.returns

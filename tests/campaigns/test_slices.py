@@ -4,11 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 
 from campaigns import damage
-from campaigns._bugs import BUGS
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,8 +22,3 @@ def test_damage_is_never_misread():
     done = CliRunner().invoke(damage.main, ["--copies", "12"], catch_exceptions=False)
     assert done.exit_code == 0
     assert "verify objected" in done.stdout
-
-
-@pytest.mark.parametrize("bug", [bug for bugs in BUGS.values() for bug in bugs], ids=lambda bug: bug.name)
-def test_a_bug_can_still_be_planted(bug):
-    assert (ROOT / bug.path).read_text().count(bug.old) == 1

@@ -97,7 +97,7 @@ def test_damage_is_found_and_spares_other_runs_and_the_start_of_its_own(filled, 
     assert 5 < len(prefix) < len(whole["third"]) and prefix == whole["third"][: len(prefix)]
     shown = command(filled, "show", "third")
     assert shown.exit_code and "damaged" in shown.stderr
-    assert "step0" in command(filled, "show", "third", "--at", str(len(prefix))).stdout
+    assert "step0" in shown.stdout and "up to which it is intact" in shown.stdout
     with sg.open(filled) as runs, pytest.raises(sg.StoreDamaged):
         runs["third"].result()
 
