@@ -11,12 +11,12 @@ from typing import Any, Literal
 import msgspec
 
 from streamgraph.projections.importers._recording import Recording
-from streamgraph.vocabulary.outcomes import Usage
+from streamgraph.vocabulary.outcomes import Status, Usage
 
 
 class Event(msgspec.Struct, gc=False):
     agent: str
-    """The name of its operator."""
+    """The name of its operator. In a `Spent`, empty if the cost is the run's and no agent's."""
     time: float | None
     """Seconds since the epoch, if the recording says."""
 
@@ -35,6 +35,10 @@ class Started(Event):
     """An agent that handed over to it."""
     inferred: Sequence[str] = ()
     """The agents, of those that these fields link it to, whose link the recording only suggests."""
+    inputs: Sequence[str] = ()
+    """Other agents, which have started, whose results it gets."""
+    attempts: int = 1
+    """How many pieces of work the turn stands for."""
 
 
 class Said(Event):
@@ -72,10 +76,11 @@ class Spent(Event):
 class Ended(Event):
     """The recording shows the end of a turn. Without this, the agent's status is unknown."""
 
-    status: Literal["completed", "failed", "cancelled"] = "completed"
+    status: Status = "completed"
     value: Any = None
     """Its result, or the message of its failure."""
     turn: int = 0
+    failed_items: int = 0
 
 
 class Importer(ABC):

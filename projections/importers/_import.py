@@ -99,7 +99,8 @@ class _Import:
             faults += "".join(f" Skipped: {what}." for what in list(recording.skipped)[:3])
             raise _NothingYet(f"{self._path} has nothing to import.{faults} Check that it was written in full.")
         if self._writer is None:  # Only now, so that a mistake creates no store.
-            self._writer = Writer(self._resources.enter_context(open_store(self._db, write=True)), self._id, importer)
+            store = self._resources.enter_context(open_store(self._db, write=True))
+            self._writer = Writer(store, self._id, importer, recording.states)
             self._importers = [importer]
         before = self._writer.position
         self._writer.write(chain([first], events))

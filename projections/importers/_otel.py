@@ -2,6 +2,8 @@
 
 Each agent span is an agent, and owns the spans below it up to the next. Unless one agent span is above all others, an
 agent `root` stands for the trace. Spans come in any order, so all are read before the first event.
+
+In our own export of a run, each operator is an agent under its own name, whatever number of attempts it has below it.
 """
 
 import re
@@ -9,15 +11,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import itemgetter
 from tempfile import TemporaryFile
+from typing import cast
 
 import msgspec
 
 from streamgraph.projections.importers._contract import Called, Ended, Event, Importer, Returned, Spent, Started
 from streamgraph.projections.importers._recording import Recording
 from streamgraph.projections.importers._spans import Span, Spool, spans_in
+from streamgraph.vocabulary.outcomes import Status
+from streamgraph.vocabulary.records import TERMINAL_RECORDS
 
 ROOT = "root"
 NEARBY_CALLS = 100
+_STATES = {"failed_tool_calls": "flags_failures", "tokens": "counts_tokens", "usd": "counts_usd"}
 _SIGNATURE = re.compile(r'"(resourceSpans|scopeSpans|instrumentationLibrarySpans|spanId|span_id)"\s*:')
 
 
@@ -41,21 +47,35 @@ class OpenTelemetry(Importer):
         with TemporaryFile() as scratch:
             spool = Spool(scratch)
             spans = {span.id: span for file in recording.files for span in spans_in(recording, file, spool)}
+            runs = [it.exported.unknown for it in spans.values() if it.exported and it.exported.unknown is not None]
+            if runs:
+                recording.states = {state: not any(total in it for it in runs) for total, state in _STATES.items()}
+            if len(runs) == 1:
+                spans = _named(spans)
             if spans:
-                yield from _Trace(spans, spool).events()
+                yield from _Trace(spans, spool, exported=bool(runs)).events()
+
+
+def _named(spans: dict[str, Span]) -> dict[str, Span]:
+    """With each operator's name in place of its span's id."""
+    names = {id: span.exported.operator for id, span in spans.items() if span.exported and span.exported.operator}
+    for span in spans.values():
+        span.id, span.parent = names.get(span.id, span.id), names.get(span.parent or "", span.parent)
+    return {span.id: span for span in spans.values()}
 
 
 class _Trace:
-    def __init__(self, spans: dict[str, Span], spool: Spool) -> None:
+    def __init__(self, spans: dict[str, Span], spool: Spool, *, exported: bool) -> None:
         self._spans, self._spool = spans, spool
         self._places = sorted(_places(spans), key=lambda place: place.opens)
         tops = [place.span.id for place in self._places if place.span.role == "agent" and place.agent is None]
-        self._top = tops[0] if len(tops) == 1 else ROOT
+        self._top = tops[0] if len(tops) == 1 and not exported else ROOT
+        self._is_graph = exported and bool(tops)  # Nothing stands above its operators.
         self._calls = [place for place in self._places if place.span.role == "tool"]
         self._handed_over = dict(self._handoffs())
 
     def events(self) -> Iterator[Event]:
-        if self._top == ROOT:
+        if self._top == ROOT and not self._is_graph:
             start = min((span.start for span in self._spans.values() if span.start), default=None)
             yield Started(ROOT, start, label="trace")
         sums = self._sums()
@@ -67,11 +87,14 @@ class _Trace:
             if place.span.role or place.span.usage is not None
         ]
         timeline.sort(key=itemgetter(0, 1, 2))
+        overheads = []  # A supervisor's. They come last, when the run is sure to have begun.
         for _, closes, _, place in timeline:
             span = place.span
             agent = span.id if span.role == "agent" else place.agent or self._top
             if closes:
-                if span.usage is not None:
+                if span.usage is not None and self._is_graph and place.agent is None:
+                    overheads.append(Spent("", span.end, span.id, span.usage, span.model))
+                elif span.usage is not None:
                     # A sum counts as nothing, which also corrects an import made before its parts were written.
                     yield Spent(agent, span.end, span.id, None if span.id in sums else span.usage, span.model)
                 if ending := self._ending(agent, span):
@@ -80,14 +103,18 @@ class _Trace:
                 yield self._started(place)
             elif span.role == "tool":
                 yield Called(agent, span.start, span.id, span.name, self._spool.get(span.arguments))
+        yield from overheads
 
     def _ending(self, agent: str, span: Span) -> Event | None:
         failed = span.error is not None
-        if not (span.end or failed):
+        exported = span.exported
+        if not (exported.status in TERMINAL_RECORDS if exported else span.end or failed):
             return None
         result = self._spool.get(span.result)
         if span.role == "tool":
             return Returned(agent, span.end, span.id, span.error if result is None else result, failed)
+        if span.role == "agent" and exported:
+            return Ended(agent, span.end, cast(Status, exported.status), span.error, 0, exported.failed_items)
         if span.role == "agent":
             return Ended(agent, span.end, "failed", span.error) if failed else Ended(agent, span.end, value=result)
         return None
@@ -95,6 +122,10 @@ class _Trace:
     def _started(self, place: _Place) -> Started:
         span = place.span
         started = Started(span.id, span.start, label=span.name, call=place.call)
+        if exported := span.exported:
+            started.label, started.attempts = span.name or None, exported.attempts
+            started.parent, started.inputs = place.agent, exported.inputs
+            return started
         if span.id != self._top:
             started.parent = place.agent or self._top
         if place.call is None and (call := self._delegating_call(place)):

@@ -36,6 +36,8 @@ class Recording:
         self.skipped: Counter[str] = Counter()
         self.broken: dict[str, str] = {}
         """What is wrong at each `file:line`."""
+        self.states: dict[str, bool] = {}
+        """Whether it `flags_failures`, `counts_tokens` and `counts_usd`, if it says so itself. Then a zero is known."""
         self._stamps: dict[Path, object] = {}
         self._watch(self.path)
 

@@ -26,12 +26,29 @@ _MEANINGS = {
     "tool": ("gen_ai.tool.name", "tool.name"),
     "arguments": ("gen_ai.tool.call.arguments", "input.value"),
     "result": ("gen_ai.tool.call.result", "output.value", "gen_ai.output.messages"),
+    # What our own export adds.
+    **{name: (f"streamgraph.usage.{name}",) for name in ("tokens", "usd", "tool_calls")},
+    **{name: (f"streamgraph.{name}",) for name in ("status", "unknown", "operator", "inputs", "attempts")},
+    "failed_items": ("streamgraph.failed_items",),
+    "label": ("streamgraph.agent",),
 }
 _MEANING_OF = {name: (-rank, meaning) for meaning, names in _MEANINGS.items() for rank, name in enumerate(names)}
 _ERROR = (2, "2", "ERROR", "STATUS_CODE_ERROR")
 
 Ticket = tuple[int, int] | None
 """Where a value is in the spool."""
+
+
+class Exported(msgspec.Struct, gc=False):
+    """What only a span of our own export says."""
+
+    status: str
+    unknown: list[str] | None
+    """On a run's span: the totals that its records do not give."""
+    operator: str | None
+    inputs: list[str]
+    attempts: int
+    failed_items: int
 
 
 class Span(msgspec.Struct, gc=False):
@@ -47,6 +64,7 @@ class Span(msgspec.Struct, gc=False):
     model: str | None
     arguments: Ticket = None
     result: Ticket = None
+    exported: Exported | None = None
 
 
 class _Attribute(msgspec.Struct, gc=False):
@@ -187,9 +205,35 @@ def _span(id: str, node: _Node, meanings: dict[str, Any], spool: Spool) -> Span:
         usage=usage,
         model=str(model) if model else None,
     )
-    if role:
+    if (tokens := _count(get("tokens"))) is not None:
+        usd, counts = get("usd"), [_count(get(name)) or 0 for name in ("tool_calls", "input", "output", "cached")]
+        span.usage = Usage(tokens, usd if isinstance(usd, float) and 0 <= usd <= MAX_COUNT else 0.0, *counts)
+    if "status" in meanings:
+        span.exported = _exported(meanings)
+        if span.exported.operator:
+            span.role, span.name = "agent", str(get("label") or "")
+        elif role == "agent":  # An attempt, which is part of its operator, or a supervisor's turn.
+            span.role = None
+    if span.role:
         span.arguments, span.result = spool.put(get("arguments")), spool.put(get("result"))
     return span
+
+
+def _exported(meanings: dict[str, Any]) -> Exported:
+    get = meanings.get
+    return Exported(
+        status=str(get("status")),
+        unknown=_texts(get("unknown")) if get("operation") == "invoke_workflow" else None,
+        operator=str(get("operator") or "") or None,
+        inputs=_texts(get("inputs")),
+        attempts=_count(get("attempts")) or 0,
+        failed_items=_count(get("failed_items")) or 0,
+    )
+
+
+def _texts(value: Any) -> list[str]:
+    items = value.get("values") if isinstance(value, dict) else value
+    return [str(_unwrapped(each)) for each in items] if isinstance(items, list) else []
 
 
 def _unwrapped(value: Any) -> Any:

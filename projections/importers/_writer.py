@@ -5,7 +5,7 @@ and the next completes it. It keeps no text beyond one commit's: only the ids th
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -47,8 +47,9 @@ class _Call(msgspec.Struct):
 
 
 class Writer:
-    def __init__(self, store: Store, run: str, importer: Importer) -> None:
+    def __init__(self, store: Store, run: str, importer: Importer, states: Mapping[str, bool]) -> None:
         self.position = 0
+        self._states = {"flags_failures": importer.flags_failures, **states}
         self._store, self._run, self._importer = store, run, importer
         self._epoch = self._revision = 1
         self._time = 0.0
@@ -91,6 +92,8 @@ class Writer:
         data: dict[str, Any] = {"turn": event.turn}
         if call:
             data["call"] = event.call
+        if event.attempts != 1:
+            data["attempts"] = event.attempts
         if event.inferred:
             data["inferred"] = list(event.inferred)
         record = self._add("OperatorStarted", event, tuple(causes) or (agent.end or self.position,), data)
@@ -105,17 +108,17 @@ class Writer:
             return agent
         inputs = [
             {"from": name, "take": "messages", **({"inferred": True} if name in event.inferred else {})}
-            for name in dict.fromkeys((event.parent, call and call.agent, event.after))
+            for name in dict.fromkeys((event.parent, call and call.agent, event.after, *event.inputs))
             if name in self._agents and name != event.agent
         ]
-        if agent and not inputs:
+        if agent and not (inputs and event.parent):
             return agent
         spec = {"name": event.agent, "kind": "agent", "agent": event.label, "inputs": inputs}
         if event.description:
             spec["description"] = event.description
         if not self.position:
             name = self._importer.name
-            data = {"graph": name, IMPORTED: name, "flags_failures": self._importer.flags_failures}
+            data = {"graph": name, IMPORTED: name, **self._states}
             self._add("RunStarted", event, (), data).operator = None
             record = self._add("PlanAdmitted", event, (1,), {"revision": 1})
             record.value = encode({"name": name, "operators": [spec]})
@@ -148,27 +151,32 @@ class Writer:
             causes = call.position, *self._hear(agent, [*call.children, *event.awaited])
             data = {"tool": call.tool, "call": event.id}
             record = self._note("ToolReturned", event, agent, data, causes, event.value)
-            if self._importer.flags_failures:
+            if self._states["flags_failures"]:
                 record.status = "failed" if event.failed else "completed"
         elif hash(("ToolCalled", event.id)) not in self._seen:
             self._early[event.id] = event
 
     def _on_spent(self, event: Spent) -> None:
-        agent, key = self._agent(event), hash(event.id)
+        agent, key = self._agent(event) if event.agent else None, hash(event.id)
         before, usage = self._spent.get(key), event.usage or _NO_USAGE
         if (before is not None or event.usage is not None) and self._is_new(event.id, _rounded(usage)):
             more = usage if before is None else _less(usage, before)
-            self._note("UsageReported", event, agent, {"source": event.id, "model": event.model}).usage = more
-            self._spent[key] = usage
-            agent.usage += more
+            data, self._spent[key] = {"source": event.id, "model": event.model}, usage
+            if agent:
+                self._note("UsageReported", event, agent, data).usage = more
+                agent.usage += more
+            else:
+                record = self._add("UsageReported", event, (1,), data)
+                record.operator, record.usage = None, more
 
     def _on_ended(self, event: Ended) -> None:
         agent = self._agent(event)
         if agent.end or event.turn != agent.turn:
             return
         value = event.value if event.status == "completed" else None
-        record = self._note(TERMINAL_RECORDS[event.status], event, agent, {}, agent.heard, value)
-        record.status, record.usage = event.status, msgspec.structs.replace(agent.usage, tool_calls=agent.calls)
+        data = {"items": {"failed": event.failed_items}} if event.failed_items else {}
+        record = self._note(TERMINAL_RECORDS[event.status], event, agent, data, agent.heard, value)
+        record.status, record.usage = event.status, agent.usage + Usage(tool_calls=agent.calls)
         if event.status == "failed":
             record.error = Failure("error", str(event.value or "the recording gives no reason"), event.agent)
         agent.end = record.position
@@ -269,6 +277,13 @@ class Writer:
             self._recall(record, record.data or {})
 
     def _recall(self, record: Record, data: dict[str, Any]) -> None:
+        if record.usage is not None and "source" in data:
+            key = hash(data["source"])
+            usage = self._spent[key] = self._spent.get(key, _NO_USAGE) + record.usage
+            self._seen[hash((data["source"], _rounded(usage)))] = record.position
+            if record.operator:
+                self._agents[record.operator].usage += record.usage
+            return
         if record.operator is None:
             self._revision = data.get("revision", 1)
             plan = msgspec.msgpack.decode(record.value) if record.value else data.get("change", {})
@@ -291,11 +306,6 @@ class Writer:
             agent.heard += record.causes[2:]
         elif record.type in TERMINAL_STATUS:
             agent.end = record.position
-        elif record.usage is not None and "source" in data:
-            key = hash(data["source"])
-            usage = self._spent[key] = self._spent.get(key, _NO_USAGE) + record.usage
-            self._seen[hash((data["source"], _rounded(usage)))] = record.position
-            agent.usage += record.usage
 
     _HANDLERS: dict[type[Event], Callable[["Writer", Any], None]] = {
         Started: _on_started,

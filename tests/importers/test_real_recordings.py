@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 from importers.recordings import Imported
+from msgspec.structs import replace
+
+import streamgraph as sg
+from streamgraph.projections.otel import export_spans
 
 FOLDER = Path(__file__).parents[3] / "shared/recordings"
 CASES = json.loads((FOLDER / "expected.json").read_text())["cases"] if FOLDER.exists() else {}
@@ -29,3 +33,7 @@ def test_the_counts_match(name, tmp_path):
         for figure in ("tool_calls", "input_tokens", "output_tokens"):
             assert getattr(run.operators[agent].usage, figure) == counts[figure]
     assert Imported(FOLDER / name / case.get("entry", ""), db).records == run.records
+    with sg.open(db) as store:
+        export_spans(store["r"], tmp_path / "trace.jsonl")
+    back = Imported(tmp_path / "trace.jsonl", tmp_path / "back.db").totals
+    assert replace(back, usd=run.totals.usd) == run.totals and back.usd == pytest.approx(run.totals.usd)
