@@ -6,14 +6,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import Context, copy_context
+from functools import partial
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 from streamgraph.host import _letters
 from streamgraph.host._catalog import Catalog
 from streamgraph.host._coordinator import Coordinator
 from streamgraph.host._engine import Engine, logger
+from streamgraph.host._leases import Leases
+from streamgraph.kernel import Kernel
 from streamgraph.log import RunInfo, Store
-from streamgraph.replay import rebuild
+from streamgraph.replay import payloads_of, rebuild
 from streamgraph.values import storable
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import (
@@ -30,14 +34,25 @@ if TYPE_CHECKING:
     from streamgraph.host._run import Run
 
 RETRY_SECONDS = 2.0
+HESITATION_SECONDS = 0.2
+WARM_RECORDS = 2000
+WARM_BYTES = 8 << 20
 
 
 class Custody:
     def __init__(
-        self, engine: Engine, graphs: Mapping[str, Catalog], handle: Callable[[RunInfo, Catalog], Run[Any]]
+        self,
+        engine: Engine,
+        leases: Leases,
+        graphs: Mapping[str, Catalog],
+        handle: Callable[[RunInfo, Catalog], Run[Any]],
+        *,
+        executes: bool,
     ) -> None:
         self._engine = engine
-        self._graphs = graphs
+        self._leases = leases
+        self._executes = executes
+        self._graphs = graphs if executes else {}
         self._handle = handle
         # Runs to take over as soon as their coordinator is gone, with the context variables of whoever asked.
         self._awaited: dict[str, tuple[Catalog, Context]] = {}
@@ -46,6 +61,7 @@ class Custody:
         self._asked = False
         self.search: asyncio.Task[None] | None = None
         engine.on_lost = self._on_lost
+        engine.storage.on_lease_lost = self._on_lease_lost
 
     @contextlib.asynccontextmanager
     async def exclusively(self, run: str) -> AsyncIterator[None]:
@@ -62,11 +78,20 @@ class Custody:
 
     async def take(self, run: str, catalog: Catalog) -> None:
         """Coordinate a stored run: now if nobody does, or else when they are gone."""
-        await self._to_the_end(self._take, run, catalog)
+        if self._executes:
+            await self._to_the_end(self._take, run, catalog)
 
     async def visit(self, run: str, catalog: Catalog) -> None:
         """Hold a run that nobody coordinates just long enough to apply the controls in its inbox."""
         await self._to_the_end(self._visit, run, catalog)
+
+    async def hand_over(self, until: asyncio.Future[None]) -> None:
+        """Let go of the runs that have no work under way, on a host that is being left."""
+        for each in list(self._engine.coordinators.values()):
+            if not (until.done() or each.busy or each.gone or each.leaving):
+                with contextlib.suppress(RunSuspended, StoreError):  # Then it comes free with the host.
+                    await each.suspend("its host was left")
+                    await self._engine.storage.write(methodcaller("release", each.id, each.epoch))
 
     async def _to_the_end(self, step: Callable[[str, Catalog], Awaitable[None]], run: str, catalog: Catalog) -> None:
         """A caller that is cancelled halfway must not leave a run claimed by a host that does nothing with it."""
@@ -83,13 +108,14 @@ class Custody:
             raise RunSuspended(f"this host was left before it had taken run {run!r}")
         task.result()
 
-    async def _take(self, run: str, catalog: Catalog) -> None:
+    async def _take(self, run: str, catalog: Catalog, *, insist: bool = True) -> None:
         engine = self._engine
         if run in engine.coordinators:
             return
         if not (claimed := await self._claim(run, catalog)):
-            self._awaited.setdefault(run, (catalog, copy_context()))
-            self.look()
+            if insist:
+                self._awaited.setdefault(run, (catalog, copy_context()))
+                self.look()
             return
         coordinator, info = claimed
         if awaited := self._awaited.pop(run, None):
@@ -158,9 +184,12 @@ class Custody:
                 self._awaited.pop(run, None)
             elif info.coordinator in (None, engine.storage.host):
                 free[run] = catalog
+        if free and self._leases.crowded and (load := len(engine.coordinators) + engine.scheduler.stock.store.held):
+            # The least busy host gets to the first orphan first. From then on, each takes runs as fast as it can.
+            await asyncio.sleep(HESITATION_SECONDS * load / (load + 8))
         for run, catalog in free.items():
             try:
-                await self.take(run, catalog)
+                await self._to_the_end(partial(self._take, insist=False), run, catalog)
             except (RunSuspended, RunNotFound) as error:
                 logger.warning("%s", error)
 
@@ -183,9 +212,7 @@ class Custody:
             return None
         coordinator = Coordinator(engine, self._handle(info, catalog), info, catalog)
         try:
-            coordinator.kernel = await engine.threads.call(
-                engine.storage.read_apart, lambda store: rebuild(store, run, catalog.kinds, coordinator.verdicts)
-            )
+            coordinator.kernel = await engine.threads.call(engine.storage.read_apart, partial(_rebuilt, coordinator))
         except (ReplayDiverged, PlanRejected, StoreDamaged) as error:
             if visiting:
                 await engine.storage.write(lambda store: store.release(run, info.epoch, info.parked))
@@ -207,9 +234,32 @@ class Custody:
 
     def _on_lost(self, coordinator: Coordinator) -> None:
         """A commit failed or was refused. The run goes on from its log, if it has one."""
-        if coordinator.position:
+        if coordinator.position and self._executes:
             self._awaited[coordinator.id] = (coordinator.catalog, coordinator.variables)
             self._engine.loop.call_later(RETRY_SECONDS, self.look)
+
+    def _on_lease_lost(self) -> None:
+        self._leases.forfeit()
+        for coordinator in list(self._engine.coordinators.values()):
+            coordinator.drop(None)
+            self._on_lost(coordinator)
+
+
+def _rebuilt(coordinator: Coordinator, store: Store) -> Kernel:
+    kernel = rebuild(store, coordinator.id, coordinator.catalog.kinds, coordinator.verdicts)
+    if store.remote:
+        _warm(store, coordinator.id, kernel.position, coordinator.engine.storage.remember)
+    return kernel
+
+
+def _warm(store: Store, run: str, position: int, remember: Callable[[dict[bytes, bytes]], None]) -> None:
+    """The kernel cannot wait for a payload, so bring a run's latest ones to memory before it goes on."""
+    room, known = WARM_BYTES, set[bytes]()
+    for frame in reversed(list(store.frames(run, max(0, position - WARM_RECORDS)))):
+        for digest, content in payloads_of(frame.inputs, store.blob, known):
+            remember({digest: content})
+            if (room := room - len(content)) < 0:
+                return
 
 
 def _info(store: Store, run: str) -> RunInfo | None:

@@ -25,8 +25,9 @@ from streamgraph.host._program import Program, check_same_start
 from streamgraph.host._run import Run
 from streamgraph.host._storage import Storage
 from streamgraph.kernel import Kernel
-from streamgraph.log import RunInfo, Store
+from streamgraph.log import RunInfo, Store, full_address
 from streamgraph.replay import Fork, Prospect
+from streamgraph.runtimes import AgentLike
 from streamgraph.scheduler import Limits
 from streamgraph.values import storable
 from streamgraph.vocabulary.controls import Stop
@@ -35,10 +36,12 @@ from streamgraph.vocabulary.errors import (
     BadValue,
     PlanRejected,
     RunImported,
+    RunNotFound,
     RunSuspended,
     StoreError,
     StreamgraphError,
 )
+from streamgraph.vocabulary.facts import Started
 from streamgraph.vocabulary.outcomes import RunStatus
 from streamgraph.vocabulary.plans import Budget, Plan
 
@@ -50,6 +53,7 @@ MAX_PROGRAMS = 32
 LARGE_PLAN = 2000  # Operators, from which admission leaves the event loop.
 ADOPTION_WAIT_SECONDS = 2.0
 CLEANUP_SECONDS = 1.0
+HAND_OVER_SECONDS = 0.1
 
 
 class Host:
@@ -60,8 +64,9 @@ class Host:
         db: str | os.PathLike[str] = "streamgraph.db",
         *,
         limits: Mapping[str, object] | None = None,
-        agents: Mapping[str, Callable[..., Any]] | None = None,
+        agents: Mapping[str, AgentLike] | None = None,
         graphs: Iterable[Source] = (),
+        execute: bool = True,
         deps: Any = None,
         kinds: Iterable[type[Kind]] = (),
         workspaces: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -70,7 +75,11 @@ class Host:
         tool_records: Literal["full", "names", "none"] = "full",
         clock: Callable[[], float] | None = None,
     ) -> None:
-        """`graphs` are those whose orphaned runs it adopts. `deps` reaches agents as `ctx.deps` and is never stored."""
+        """`db` is a SQLite path or a `postgresql://` URL. `deps` reaches agents as `ctx.deps` and is never stored.
+
+        `graphs` are those whose orphaned runs it adopts. Without `execute`, it adopts none and leaves those that it
+        starts to other hosts; it can still watch and control them.
+        """
         for name, grace in (("cancel_grace", cancel_grace), ("shutdown_grace", shutdown_grace)):
             if type(grace) not in (int, float) or not 0 <= grace < float("inf"):
                 raise BadLimit(f"{name} must be a finite number of seconds, zero or more, but is {grace!r}")
@@ -80,7 +89,8 @@ class Host:
             )
         if not isinstance(agents, Mapping | None):
             raise BadValue(f"agents must map names to functions, but is {agents!r:.80}")
-        self._db = db if "://" in str(db) else os.path.abspath(db)  # The working directory may change later.
+        self._db = full_address(db)  # The working directory may change later.
+        self._executes = execute
         self._limits = Limits.parse({} if limits is None else limits)
         self._catalog = Catalog(agents or {}, kinds)
         self._graphs: dict[str, Catalog] = {}
@@ -97,16 +107,21 @@ class Host:
         self._handles: WeakValueDictionary[tuple[str, float], Run[Any]] = WeakValueDictionary()
         self._entered: Engine | None = None
 
+    @property
+    def db(self) -> str:
+        """The store's address. A URL is as it was given, so show only `streamgraph.log.public_address` of it."""
+        return self._db
+
     async def __aenter__(self) -> Self:
         if self._entered:
             raise StreamgraphError("this host is already open")
         storage = Storage(self._db)
         engine = Engine(storage, self._limits, **self._settings)
         self._handles.clear()
-        self._custody = Custody(engine, self._graphs, self._handle)
         try:
             await storage.open(self._on_change)
-            self._leases = Leases(engine)
+            self._leases = Leases(engine, executes=self._executes)
+            self._custody = Custody(engine, self._leases, self._graphs, self._handle, executes=self._executes)
             engine.after_cycle = self._leases.check
             self._entered = engine
             await self._leases.exchange()
@@ -122,6 +137,7 @@ class Host:
     async def __aexit__(self, *exception: object) -> None:
         engine = self._engine
         engine.granting = False
+        engine.storage.give_up_in(self._shutdown_grace + CLEANUP_SECONDS)
         try:
             if self._custody.search:
                 self._custody.search.cancel()
@@ -162,27 +178,17 @@ class Host:
             id=id, graph=program.plan.name, owner=owner, labels=dict(labels or {}), created=engine.now(), source=source
         )
         async with self._custody.exclusively(id):
-            if earlier := engine.coordinators.get(id):  # Its first commit may still be on its way.
-                with contextlib.suppress(RunSuspended):
-                    await earlier.flush()
-            engine.require_open()
-            if id not in engine.coordinators:
-                # Creating it is also how to find out that it exists, which spares every new run a read.
-                run: Run[Any] = Run(engine, self._custody, id, program.catalog, program.annotations)
-                coordinator = Coordinator(engine, run, info, program.catalog)
-                coordinator.blobs.update(blobs)
-                coordinator.tentative = chosen and any(pool.rpm or pool.tpm for pool in self._limits.named.values())
-                coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
-                try:
-                    await coordinator.flush()
-                    self._handles[id, info.created] = run
+            while True:
+                await engine.storage.assured()  # Or runs whose callers have given up would pile up in an outage.
+                host = engine.storage.host
+                if run := await self._create(program, info, started, blobs, id_is_chosen=chosen):
                     return run
-                except RunSuspended as refusal:
-                    if trouble := engine.troubles.pop(id, None):
-                        cause = refusal.__cause__
-                        kind = StoreError if isinstance(cause, StoreError) else StreamgraphError
-                        raise kind(f"run {id!r} was not started: {trouble}") from cause
-            await engine.storage.read(lambda store: check_same_start(store, info, started, blobs.__getitem__))
+                try:
+                    await engine.storage.read(lambda store: check_same_start(store, info, started, blobs.__getitem__))
+                    break
+                except RunNotFound:
+                    if host == engine.storage.host:  # Otherwise it was refused only because the lease was lost.
+                        raise
         await self._custody.take(id, program.catalog)
         return self._handle(await self._info(id), program.catalog)
 
@@ -266,6 +272,37 @@ class Host:
             raise StreamgraphError("this host is not open; use it inside `async with`")
         return self._entered
 
+    async def _create(
+        self, program: Program, info: RunInfo, started: Started, blobs: dict[bytes, bytes], *, id_is_chosen: bool
+    ) -> Run[Any] | None:
+        """Creating a run is also how to find out that it exists, which spares every new run a read."""
+        engine, id = self._engine, info.id
+        if earlier := engine.coordinators.get(id):  # Its first commit may still be on its way.
+            with contextlib.suppress(RunSuspended):
+                await earlier.flush()
+        engine.require_open()
+        if id in engine.coordinators:
+            return None
+        run: Run[Any] = Run(engine, self._custody, id, program.catalog, program.annotations)
+        coordinator = Coordinator(engine, run, info, program.catalog)
+        coordinator.blobs.update(blobs)
+        coordinator.tentative = id_is_chosen and any(pool.rpm or pool.tpm for pool in self._limits.named.values())
+        coordinator.executes = self._executes
+        coordinator.begin(Kernel(program.topology, coordinator.verdicts), info, started)
+        try:
+            if self._executes:
+                await coordinator.flush()
+            else:  # Even if the caller is cancelled, or nobody could ever take the run.
+                await asyncio.shield(engine.spawn(coordinator.suspend("it waits for a worker")))
+        except RunSuspended as refusal:
+            if trouble := engine.troubles.pop(id, None):
+                cause = refusal.__cause__
+                kind = StoreError if isinstance(cause, StoreError) else StreamgraphError
+                raise kind(f"run {id!r} was not started: {trouble}") from cause
+            return None
+        self._handles[id, info.created] = run
+        return run
+
     async def _prepare_fork(self, parent: str, options: ForkOptions) -> tuple[Fork, Catalog]:
         engine, graph = self._engine, options.get("graph")
         if (info := await self._info(parent)).imported:
@@ -343,13 +380,17 @@ class Host:
             logger.warning("the store's inbox could not be read: %s", error)
 
     async def _let_work_finish(self, engine: Engine) -> None:
-        deadline = engine.loop.time() + self._shutdown_grace
-        while engine.loop.time() < deadline:
-            coordinators = [each for each in engine.coordinators.values() if each.kernel.active and each.busy]
-            if not coordinators:
+        """Runs that have no work under way need not wait for the others, if another host could go on with them."""
+        over = engine.spawn(asyncio.sleep(self._shutdown_grace))
+        while not over.done():
+            busy = [each for each in engine.coordinators.values() if each.kernel.active and each.busy]
+            if not busy:
                 return
-            news = engine.listen(coordinators[0].id)
-            await asyncio.wait([news], timeout=deadline - engine.loop.time())
+            news = engine.listen(busy[0].id)
+            if self._leases.crowded:
+                await self._custody.hand_over(until=over)
+            timeout = HAND_OVER_SECONDS if self._leases.crowded else None
+            await asyncio.wait([news, over], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             news.cancel()
 
     async def _suspend_all(self, engine: Engine) -> None:

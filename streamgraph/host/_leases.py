@@ -11,21 +11,27 @@ TURN_CHECK_SECONDS = 0.2
 
 
 class Leases:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, executes: bool) -> None:
         self._engine = engine
+        self._executes = executes  # A host that does not has no use for shares, and no say in their sizes.
         self._sharing = Sharing(engine.scheduler, engine.storage.host)
         self._known: tuple[bytes | None, set[str]] = (None, set())
         self._asked = False
         self._task: asyncio.Task[None] | None = None
         self._reminder: asyncio.TimerHandle | None = None
 
+    @property
+    def crowded(self) -> bool:
+        """Whether the store has other hosts."""
+        return len(self._known[1]) > 1
+
     def check(self, now: float) -> None:
         """After each cycle: ask for more, or hand something back, if that is due."""
         engine = self._engine
-        if not self._task and engine.granting and self._sharing.due(now):
+        if self._executes and not self._task and engine.granting and self._sharing.due(now):
             self.refresh()
         # Among several hosts, a turn at a contested pool ends with time alone.
-        if len(self._known[1]) > 1 and not self._reminder and engine.scheduler.stock.room.queues:
+        if self.crowded and not self._reminder and engine.scheduler.stock.room.queues:
             self._reminder = engine.loop.call_later(TURN_CHECK_SECONDS, self._remind)
 
     def refresh(self) -> None:
@@ -33,16 +39,25 @@ class Leases:
         if not self._task and self._engine.granting:
             self._task = self._engine.spawn(self._keep_up())
 
+    def forfeit(self) -> None:
+        """This host was taken for dead, so its shares are no longer its own."""
+        self._sharing.forfeit()
+        self._known = (None, set())
+        self.refresh()
+
     async def exchange(self) -> None:
         """The scheduler belongs to the loop, so the new ledger is made there, and stored only if none came between."""
-        engine, sharing = self._engine, self._sharing
-        while True:
+        engine = self._engine
+        while self._executes:
             # In this order, so that every host in the document has had time to count as live.
             seen = await engine.storage.write(lambda store: (store.ledger(), store.live_hosts()))
+            if self._sharing.host != engine.storage.host:
+                self._sharing = Sharing(engine.scheduler, engine.storage.host)
+            sharing = self._sharing
             if seen == self._known and not sharing.due(engine.now()):
                 return
             updated = sharing.exchange(*seen, engine.now())
-            if updated is None or await self._swap(seen[0], updated):
+            if (updated is None or await self._swap(seen, updated)) and sharing.host == engine.storage.host:
                 sharing.confirm()
                 self._known = (updated or seen[0], seen[1])
                 engine.stir()
@@ -51,6 +66,8 @@ class Leases:
     async def leave(self) -> None:
         if self._reminder:
             self._reminder.cancel()
+        if not self._executes:
+            return
         engine = self._engine
         now = engine.now()  # Nothing else uses the scheduler any more, so this can run inside the transaction.
         await engine.storage.write(lambda store: store.update_ledger(lambda seen, _: self._sharing.leave(seen, now)))
@@ -68,13 +85,15 @@ class Leases:
         finally:
             self._task = None
 
-    async def _swap(self, expected: bytes | None, updated: bytes) -> bool:
+    async def _swap(self, expected: tuple[bytes | None, set[str]], updated: bytes) -> bool:
+        """The hosts are compared too: one that looked dead may have renewed its lease since."""
+
         def swap(store: Store) -> bool:
-            found: list[bytes | None] = []
+            found: list[tuple[bytes | None, set[str]]] = []
 
             def change(document: bytes | None, live: set[str]) -> bytes | None:
-                found.append(document)
-                return updated if document == expected else None
+                found.append((document, live))
+                return updated if found[-1] == expected else None
 
             store.update_ledger(change)
             return found[-1] == expected

@@ -56,9 +56,8 @@ class Run(Generic[T]):
             annotations = self._annotations if data["revision"] == 1 else None
             annotation = (annotations or await self._current_annotations()).of(results[0])
         decode = decoder(list[annotation] if data.get("many") else annotation)
-        return cast(
-            T, result_of(ending, lambda ref: None if ref == NOTHING else decode(ref, self._engine.storage.fetch))
-        )
+        fetch = await self._engine.storage.prefetch([ending.value])
+        return cast(T, result_of(ending, lambda ref: None if ref == NOTHING else decode(ref, fetch)))
 
     async def snapshot(self) -> Snapshot:
         return await self._project(RunProjection.snapshot)
@@ -69,9 +68,10 @@ class Run(Generic[T]):
 
     async def records(self, after: int = 0) -> AsyncIterator[RecordView]:
         """Every record past the position `after`, as it is committed, until the run ends."""
-        fetch = self._engine.storage.fetch
+        storage = self._engine.storage
         async for page in self._pages(after):
             for record in page:
+                fetch = await storage.prefetch(_references(record)) if storage.remote else storage.fetch
                 yield RecordView(record, self.id, fetch)
 
     async def outcomes(self, operator: str, after: int = 0) -> AsyncIterator[Outcome[Any]]:
@@ -83,7 +83,7 @@ class Run(Generic[T]):
         annotations, now = await self._current_annotations(), await self.snapshot()
         if operator not in annotations:
             raise StreamgraphError(f"run {self.id!r} has no operator {operator!r}")
-        decode, fetch = decoder(annotations.of(operator)), self._engine.storage.fetch
+        decode, storage = decoder(annotations.of(operator)), self._engine.storage
         ended = after >= now.position and now.operators[operator].ended is not None
         if ended:
             return
@@ -95,7 +95,8 @@ class Run(Generic[T]):
                     continue
                 if record.type == "GenerationStarted" or record.type in TERMINAL_RECORDS.values():
                     ended = record.type != "GenerationStarted"
-                if outcome := outcome_of(record, lambda ref: decode(ref, fetch)):
+                fetch = await storage.prefetch([record.value])
+                if outcome := outcome_of(record, lambda ref: decode(ref, fetch)):  # noqa: B023
                     yield outcome
             if ended and page[-1].position >= now.position:
                 return
@@ -239,8 +240,10 @@ class Run(Generic[T]):
     async def _project(self, view: Callable[[RunProjection, RunInfo], V]) -> V:
         def catch_up(store: Store) -> V:
             info = store.info(self.id)  # First, or a run that ends between the two reads would look suspended.
-            projection = self._projection = self._projection or RunProjection(self.id, self._engine.storage.fetch)
+            projection = self._projection or RunProjection(self.id, self._engine.storage.fetch)
+            self._projection = None  # One that a fault interrupts may have taken half of a record.
             projection.apply(read_records(store, self.id, projection.position))
+            self._projection = projection
             return view(projection, info)
 
         async with self._projecting:
@@ -262,6 +265,11 @@ def _actor(actor: Actor | str | None) -> Actor:
     if not isinstance(actor, Actor) or actor.kind not in ("user", "supervisor"):
         raise BadValue(f"a control comes from a user or the supervisor, not from {actor!r:.80}")
     return Actor(actor.kind, actor.name and storable(str(actor.name))[:MAX_KEY])
+
+
+def _references(record: Record) -> list[bytes | None]:
+    values = (control.get("value") for control in (record.data or {}).get("controls", ()))
+    return [record.value, *(value for value in values if isinstance(value, bytes))]
 
 
 def _page(store: Store, run: str, after: int) -> tuple[RunInfo, list[Record]]:

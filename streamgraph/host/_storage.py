@@ -2,47 +2,100 @@
 
 Writes go through one thread and reads through another, so that a reader never delays a commit. A third looks for what
 other processes have done, and wakes the loop only if there is something.
+
+While a server is away, reads and writes wait for it. A host that finds its lease lost joins again under a new id.
 """
 
 import asyncio
 import contextlib
+import logging
 import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from math import inf
 from typing import Any, TypeVar
 
-from streamgraph.log import Store, open_store
+from streamgraph.log import Append, Store, open_store
 from streamgraph.runtimes import Threads
-from streamgraph.vocabulary.errors import StoreError
+from streamgraph.values import Fetch, Ref, pointers
+from streamgraph.vocabulary.errors import LeaseLost, StoreAway, StoreError
 
 T = TypeVar("T")
 
+logger = logging.getLogger("streamgraph")
+
 POLL_SECONDS = 0.02
 ROLL_CALL_SECONDS = 0.25  # A death leaves no mark in the store, so it has to be asked after.
+RECONNECT_SECONDS = 0.2
 CACHE_BYTES = 64 * 2**20
 
 
 class Storage:
+    host: str
+    """The id under which the loop acts. It changes only after `on_lease_lost`."""
+    remote = False
+    closed = False
+    away = False
+
     def __init__(self, db: str | os.PathLike[str]) -> None:
         self.db = db
-        self.closed = False
+        self.on_lease_lost: Callable[[], None] = lambda: None
+        self._open_store = partial(open_store, db, suggest=False)  # A host may serve many owners.
         self._writing, self._reading = Threads("write", limit=1), Threads("read", limit=1)
-        self._write_lock, self._blob_lock = threading.Lock(), threading.Lock()
+        self._write_lock, self._blob_lock, self._spare_lock = threading.Lock(), threading.Lock(), threading.Lock()
         self._stopped = threading.Event()
+        self._patient_until = inf
         self._stores: list[Store] = []
-        self._cache: OrderedDict[bytes, bytes] = OrderedDict()
-        self._cached_bytes = 0
+        self._spares: list[Store] = []
+        self._cache = _Cache()
+        self.remember, self.forget = self._cache.add, self._cache.clear
 
     async def open(self, on_change: Callable[[bool], None]) -> None:
         await self._writing.call(self._open)
-        self.host = self._writer.host
+        self.host, self.remote = self._writer.host, self._writer.remote
         threading.Thread(target=self._watch, args=(on_change,), name="streamgraph-watch", daemon=True).start()
 
-    def _open(self) -> None:
-        self._stores.extend(open_store(self.db, write=write) for write in (True, False, False))
-        self._writer, self._reader, self._blobs = self._stores
+    @property
+    def sure(self) -> bool:
+        """Whether no other host can have taken this one's runs and permits."""
+        return self._writer.host == self.host and self._writer.standing() == "live"
+
+    async def assured(self) -> None:
+        """Wait until the store is there and this host is `sure`, perhaps under a new id, or until it is being left."""
+        while (self.away or not self.sure) and self._patient:
+            await asyncio.sleep(POLL_SECONDS)
+
+    def give_up_in(self, seconds: float) -> None:
+        """From then on, a server that is away is an error."""
+        self._patient_until = time.monotonic() + seconds
+
+    def commit(self, appends: Sequence[Append], done: Callable[[Any, BaseException | None], None]) -> None:
+        """Call `done` with the refused runs or an error. It is told of success only at a moment when it may act."""
+        host, everything = self.host, {append.run for append in appends}
+
+        def deliver(refused: set[str], error: BaseException | None) -> None:
+            if host != self.host:
+                done(everything, None)
+            elif error or self.sure:
+                done(refused, error)
+            elif self._patient:
+                self._writing.loop.call_later(POLL_SECONDS, deliver, refused, None)
+            else:
+                done(None, StoreAway("this host was left before its lease could be renewed"))
+
+        self.submit(lambda store: store.commit(appends) if store.host == host else everything, deliver)
+
+    def commit_at_once(self, appends: Sequence[Append]) -> set[str] | None:
+        """Commit on the calling thread. `None`, with nothing done, if that would wait for anything but the sync."""
+        if self.remote or self.closed or self._writing.busy or not self._write_lock.acquire(blocking=False):
+            return None
+        try:
+            return self._writer.commit_at_once(appends)
+        finally:
+            self._write_lock.release()
 
     def submit(self, job: Callable[[Store], Any], done: Callable[[Any, BaseException | None], None]) -> None:
         self._writing.submit(lambda: self._write(job), done)
@@ -54,18 +107,33 @@ class Storage:
 
     async def read(self, job: Callable[[Store], T]) -> T:
         """Handles outlive their host, so this works after `close` too."""
-        if self.closed:
-            with contextlib.closing(Threads("read")) as threads:
-                return await threads.call(self.read_apart, job)
-        return await self._reading.call(job, self._reader)
+        while not self.closed:
+            try:
+                return await self._reading.call(job, self._reader)
+            except StoreAway:  # Waited out here and not on the thread, so that a caller who gives up leaves nothing.
+                if not self._patient:
+                    raise
+            await asyncio.sleep(RECONNECT_SECONDS)
+            await self.assured()
+        with contextlib.closing(Threads("read")) as threads:
+            return await threads.call(self.read_apart, job)
 
     def read_apart(self, job: Callable[[Store], T]) -> T:
         """Read on the calling thread, with a connection of its own."""
-        with open_store(self.db) as store:
+        with self._spare_lock:
+            spare = self._spares.pop() if self._spares else None
+        store = spare or self._connect()
+        try:
             return job(store)
+        finally:
+            with self._spare_lock:  # One is kept, since connecting to a server costs more than most reads.
+                if kept := self.remote and not (self.closed or self._spares):
+                    self._spares.append(store)
+            if not kept:
+                store.close()
 
     def fetch(self, digest: bytes) -> bytes:
-        """A payload, from any thread. Nearly all were written a moment ago, and come from memory."""
+        """A payload, from any thread. Nearly all come from memory. On the loop, `prefetch` those that may not."""
         if (blob := self._cache.get(digest)) is not None:
             return blob
         with self._blob_lock:
@@ -73,19 +141,20 @@ class Storage:
         self.remember({digest: blob})
         return blob
 
-    def remember(self, blobs: dict[bytes, bytes]) -> None:
-        with self._blob_lock:
-            for digest, blob in blobs.items():
-                if digest not in self._cache:
-                    self._cache[digest] = blob
-                    self._cached_bytes += len(blob)
-            while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
-                self._cached_bytes -= len(self._cache.popitem(last=False)[1])
-
-    def forget(self) -> None:
-        with self._blob_lock:
-            self._cache.clear()
-            self._cached_bytes = 0
+    async def prefetch(self, refs: Iterable[Ref | None], otherwise: Fetch | None = None) -> Fetch:
+        """A `fetch` that has at hand all that these references reach, so that it never waits for a network."""
+        fetch = otherwise or self.fetch
+        if not self.remote:
+            return fetch
+        held: dict[bytes, bytes] = {}
+        while wanted := {digest for ref in refs if ref for digest in pointers(ref) if digest not in held}:
+            found = {digest: blob for digest in wanted if (blob := self._cache.get(digest)) is not None}
+            if missing := wanted - found.keys():
+                found |= await self.read(partial(_blobs, digests=missing))
+                self.remember(found)
+            held |= found
+            refs = found.values()
+        return lambda digest: held.get(digest) or fetch(digest)
 
     async def close(self) -> None:
         self.closed = True
@@ -96,31 +165,107 @@ class Storage:
         self._writing.close()
         self.forget()
 
+    @property
+    def _patient(self) -> bool:
+        return not self.closed and time.monotonic() < self._patient_until
+
+    def _open(self) -> None:
+        self._stores.append(self._open_store(write=True, patience=self._wait_for_server))
+        self._stores.extend(self._open_store() for _ in range(2))
+        self._writer, self._reader, self._blobs = self._stores
+
     def _close(self) -> None:
-        with self._write_lock, self._blob_lock, contextlib.ExitStack() as stack:
-            for store in self._stores:  # The writer closes last, and tidies up.
+        with self._write_lock, self._blob_lock, self._spare_lock, contextlib.ExitStack() as stack:
+            for store in [*self._stores, *self._spares]:  # The writer closes last, and tidies up.
                 stack.callback(store.close)
+            self._spares.clear()
+
+    def _connect(self, *, write: bool = False) -> Store:
+        while True:
+            try:
+                return self._open_store(write=write, patience=self._wait_for_server)
+            except StoreAway as error:
+                if not self._wait_for_server(error):
+                    raise
+
+    def _wait_for_server(self, error: StoreAway) -> bool:
+        if self._patient and not self.away:
+            logger.warning("nothing new starts until the store is back: %s", error)
+            self.away = True
+        return self._patient and not self._stopped.wait(RECONNECT_SECONDS)
 
     def _write(self, job: Callable[[Store], T]) -> T:
         with self._write_lock:
-            return job(self._writer)
+            while True:
+                if self._writer.standing() == "lost":
+                    self._join_again()
+                with contextlib.suppress(LeaseLost):
+                    return job(self._writer)
+
+    def _join_again(self) -> None:
+        if not self._patient:
+            raise StoreAway("this host was left while it was cut off from its store")
+        self._writer.close()
+        self._writer = self._stores[0] = writer = self._connect(write=True)
+
+        def begin_anew() -> None:
+            logger.warning("this host was taken for dead. It drops its runs, and joins again as %s", writer.host)
+            self.on_lease_lost()
+            self.host = writer.host
+
+        with contextlib.suppress(RuntimeError):
+            self._writing.loop.call_soon_threadsafe(begin_anew)
 
     def _watch(self, on_change: Callable[[bool], None]) -> None:
         hosts, roll_call, unaccounted = {self.host}, 0.0, True
+
+        def look(store: Store) -> tuple[bool, set[str] | None]:
+            if self.closed:
+                return False, None
+            return store.changed(), store.live_hosts() if time.monotonic() >= roll_call else None
+
         while not self._stopped.wait(POLL_SECONDS):
-            # A store that cannot be read now fails the next commit too, which is where that is reported.
-            with contextlib.suppress(StoreError), self._write_lock:
-                if self._stopped.is_set():
+            try:
+                changed, live = self._write(look)
+            except StoreError:  # A store that cannot be read now fails the next commit too, which reports that.
+                continue
+            before = hosts
+            if live is None:
+                unaccounted |= changed
+            else:
+                hosts, roll_call, self.away = live, time.monotonic() + ROLL_CALL_SECONDS, False
+                # A host can come, write and die between two roll calls.
+                changed, unaccounted = changed or unaccounted, changed
+            if changed or hosts != before:
+                try:
+                    self._writing.loop.call_soon_threadsafe(on_change, bool(before - hosts))
+                except RuntimeError:  # The loop ended without leaving the host.
                     return
-                before, changed = hosts, self._writer.changed()
-                if time.monotonic() >= roll_call:
-                    hosts, roll_call = self._writer.live_hosts(), time.monotonic() + ROLL_CALL_SECONDS
-                    # A host can come, write and die between two roll calls.
-                    changed, unaccounted = changed or unaccounted, changed
-                else:
-                    unaccounted |= changed
-                if changed or hosts != before:
-                    try:
-                        self._writing.loop.call_soon_threadsafe(on_change, bool(before - hosts))
-                    except RuntimeError:  # The loop ended without leaving the host.
-                        return
+
+
+class _Cache:
+    """The latest payloads, for any thread."""
+
+    def __init__(self) -> None:
+        self._blobs: OrderedDict[bytes, bytes] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self.get = self._blobs.get
+
+    def add(self, blobs: dict[bytes, bytes]) -> None:
+        with self._lock:
+            for digest, blob in blobs.items():
+                if digest not in self._blobs:
+                    self._blobs[digest] = blob
+                    self._bytes += len(blob)
+            while self._bytes > CACHE_BYTES and len(self._blobs) > 1:
+                self._bytes -= len(self._blobs.popitem(last=False)[1])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._blobs.clear()
+            self._bytes = 0
+
+
+def _blobs(store: Store, digests: Iterable[bytes]) -> dict[bytes, bytes]:
+    return {digest: store.blob(digest) for digest in digests}

@@ -4,7 +4,8 @@ The end of each run that this host writes is remembered between commits, with th
 database stores a commit only if every such cell is still the same, so the fence is as strong as a read under lock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -34,30 +35,35 @@ class Committer:
         self._tails: dict[str, _Tail] = {}
         self._packer = Packer()
 
-    def commit(self, appends: Sequence[Append]) -> set[str]:
+    def commit(self, appends: Sequence[Append], *, at_once: bool) -> set[str] | None:
         self._db.require_writer()
         groups: dict[str, list[Append]] = {}
         for append in appends:
             groups.setdefault(append.run, []).append(append)
         try:
-            entries = {run: entry for run, group in groups.items() if (entry := self._entry(group))}
-            while entries and (stale := self._db.write(list(entries.values()))):
-                for run in stale:  # It exists already, has been taken away, or has merely been archived.
-                    self.forget(run)
-                    if entries.pop(run).expected and (entry := self._entry(groups[run])):
-                        entries[run] = entry
+            with self._db.at_once() if at_once else nullcontext(True) as free:
+                return groups.keys() - self._write(groups) if free else None
         except BaseException as error:
             for run in groups:
                 self.forget(run)
             if isinstance(error, UnicodeEncodeError):
                 raise bad_text(self._db.name, error) from error
             raise
-        return groups.keys() - entries.keys()
 
     def forget(self, run: str) -> None:
         """Call this on changing the run's row in any other way."""
         self._tails.pop(run, None)
         self._packer.forget(run)
+
+    def _write(self, groups: dict[str, list[Append]]) -> Iterable[str]:
+        """Return the runs that were written."""
+        entries = {run: entry for run, group in groups.items() if (entry := self._entry(group))}
+        while entries and (stale := self._db.write(list(entries.values()))):
+            for run in stale:  # It exists already, has been taken away, or has merely been archived.
+                self.forget(run)
+                if entries.pop(run).expected and (entry := self._entry(groups[run])):
+                    entries[run] = entry
+        return entries
 
     def _entry(self, group: list[Append]) -> Entry | None:
         """What to write for one run, or `None` if any of its appends may not be written."""

@@ -104,6 +104,10 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def commit_at_once(self, appends: Sequence[Append]) -> set[str] | None:
+        """Like `commit`, but return `None`, with nothing done, rather than wait for anything but a local sync."""
+
+    @abstractmethod
     def claim(self, run: str) -> int | None:
         """Hold the run, clear `parked` and return the new epoch; `None` if it ended or another live host holds it."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -81,6 +81,10 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def at_once(self) -> AbstractContextManager[bool]:
+        """One transaction for every `write` in the block, if that takes no waiting. It gives whether it does not."""
+        return nullcontext(False)
 
     def scrub(self) -> None:  # noqa: B027
         """Rid the files of deleted content, unless that is a server's business."""

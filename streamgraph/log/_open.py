@@ -10,15 +10,18 @@ from streamgraph.log._store import SqlStore
 from streamgraph.vocabulary.errors import StoreError
 
 
-def open_store(db: str | os.PathLike[str], *, write: bool = False, patience: Patience | None = None) -> Store:
+def open_store(
+    db: str | os.PathLike[str], *, write: bool = False, suggest: bool = True, patience: Patience | None = None
+) -> Store:
     """Open the store at a path or URL. With `write`, create it if need be, and count as a live host until closed.
 
     A connection that was cut is made again. If that fails too, `patience` decides, or else `StoreAway` is raised.
+    With `suggest`, a `RunNotFound` names runs that have a similar id.
     """
     if not is_url(address := full_address(db)):
-        return SqlStore(Sqlite(os.fspath(db), write=write))
+        return SqlStore(Sqlite(os.fspath(db), write=write), suggest=suggest)
     if not find_spec("psycopg"):
         raise StoreError("a PostgreSQL store needs psycopg. Install it with: pip install 'streamgraph[postgres]'")
     from streamgraph.log._postgres import Postgres
 
-    return SqlStore(Postgres(address, write=write, patience=patience))
+    return SqlStore(Postgres(address, write=write, patience=patience), suggest=suggest)

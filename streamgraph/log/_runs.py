@@ -20,8 +20,9 @@ class Row(NamedTuple):
 
 
 class Runs:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, *, suggest: bool) -> None:
         self._db = db
+        self._suggest = suggest
 
     def find(self, run: str, *, to_change: bool = False) -> Row:
         lock = self._db.for_update if to_change else ""
@@ -30,6 +31,8 @@ class Runs:
             if info is None or info.id != run or not isinstance(number, int):
                 raise self._db.damaged(f"the description of run {run!r} does not match its checksum")
             return Row(number, info, cell)
+        if not self._suggest:
+            raise RunNotFound(_NoSuchRun(self._db.name, run, []))
         nearby = self._db.rows(
             "SELECT * FROM (SELECT id FROM runs WHERE id < ?1 ORDER BY id DESC LIMIT 3) AS earlier UNION ALL"
             " SELECT * FROM (SELECT id FROM runs WHERE id > ?1 ORDER BY id LIMIT 3) AS later UNION ALL"

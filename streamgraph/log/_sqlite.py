@@ -92,8 +92,26 @@ class Sqlite(Database):
         return cells
 
     def write(self, entries: Sequence[Entry]) -> set[str]:
+        if not self._closed and self.sql.in_transaction:
+            return append(self.sql, entries)
         with self.writing():
             return append(self.sql, entries)
+
+    @contextmanager
+    def at_once(self) -> Iterator[bool]:
+        try:
+            if self._checkpoint_is_due() or not self._begin_at_once(self.sql):
+                yield False
+                return
+            try:
+                yield True
+                self.sql.execute("COMMIT")
+            except BaseException:
+                self.sql.rollback()
+                raise
+        except _FAULTS as fault:
+            raise self._explain(fault) from fault
+        self._commits += 1
 
     def transact(self, work: Callable[[], T], exclusive: str | None = None) -> T:
         with self.writing():
@@ -147,7 +165,7 @@ class Sqlite(Database):
         self._commits += 1
         # The commit stands whatever happens here, and the next one tries again.
         with suppress(*_FAULTS):
-            if self._commits >= CHECKPOINT_COMMITS or self._wal_is_large():
+            if self._checkpoint_is_due():
                 self._checkpoint()
 
     def scrub(self) -> None:
@@ -235,22 +253,28 @@ class Sqlite(Database):
         return False
 
     def _begin(self, connection: sqlite3.Connection) -> None:
-        if not self._door.in_use():
-            try:
-                connection.execute("BEGIN IMMEDIATE")
-                return
-            except sqlite3.OperationalError as fault:
-                if _code(fault) != sqlite3.SQLITE_BUSY:
-                    raise
-        with self._door.held(LOCK_TIMEOUT_SECONDS):
-            _patiently(connection, "BEGIN IMMEDIATE")
+        if not self._begin_at_once(connection):
+            with self._door.held(LOCK_TIMEOUT_SECONDS):
+                _patiently(connection, "BEGIN IMMEDIATE")
 
-    def _wal_is_large(self) -> bool:
-        # Looking after every commit made small ones a sixth slower. A disk writes little between two looks.
-        if (now := time.monotonic()) < self._next_wal_look:
+    def _begin_at_once(self, connection: sqlite3.Connection) -> bool:
+        if self._door.in_use():
             return False
-        self._next_wal_look = now + WAL_LOOK_SECONDS
-        return os.path.getsize(self._wal) > WAL_LIMIT_BYTES
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as fault:
+            if _code(fault) != sqlite3.SQLITE_BUSY:
+                raise
+            return False
+        return True
+
+    def _checkpoint_is_due(self) -> bool:
+        # Looking after every commit made small ones a sixth slower. A disk writes little between two looks.
+        if (now := time.monotonic()) >= self._next_wal_look:
+            self._next_wal_look = now + WAL_LOOK_SECONDS
+            if os.path.getsize(self._wal) > WAL_LIMIT_BYTES:
+                self._commits = CHECKPOINT_COMMITS
+        return self._commits >= CHECKPOINT_COMMITS
 
     def _checkpoint(self) -> None:
         with closing(self._connect()) as guard:

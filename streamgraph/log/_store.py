@@ -17,14 +17,17 @@ _LETTERS = "SELECT letters.id, letters.cell, runs.cell FROM letters CROSS JOIN r
 
 
 class SqlStore(Store):
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, *, suggest: bool) -> None:
         self._db = db
-        self._runs = Runs(db)
+        self._runs = Runs(db, suggest=suggest)
         self._committer = Committer(db, self._runs)
         self.host, self.remote = db.host, db.remote
 
     def commit(self, appends: Sequence[Append]) -> set[str]:
-        return self._committer.commit(appends)
+        return self._committer.commit(appends, at_once=False) or set()
+
+    def commit_at_once(self, appends: Sequence[Append]) -> set[str] | None:
+        return self._committer.commit(appends, at_once=True)
 
     def claim(self, run: str) -> int | None:
         def take() -> int | None:

@@ -89,15 +89,22 @@ class Workspace(Share):
         self.since: float | None = None  # when this host began to wait for its next use
 
 
+class Quota(Share):
+    """This host's part of one owner's cap. It outlasts the owner's lanes, so the next step need not ask for it."""
+
+    since: float | None = None  # its seniority among hosts
+    turn_ends: float | None = None
+
+
 class Party:
     """A run or an owner: a unit of fairness. It lives as long as it has lanes."""
 
     __slots__ = ("announced", "branches", "cap", "holders", "kind", "lanes", "name", "running", "turn", "using")
 
-    def __init__(self, kind: str, name: str, cap: int | None) -> None:
+    def __init__(self, kind: str, name: str, cap: float) -> None:
         self.kind = kind
         self.name = name
-        self.cap = cap or inf
+        self.cap = cap
         self.lanes = self.running = self.turn = 0
         self.announced = False  # whether its lanes have been told that it is at its cap
         self.holders: Lanes = {}

@@ -12,7 +12,7 @@ from streamgraph.scheduler._lanes import EPSILON, fitting
 from streamgraph.scheduler._rates import PACED_MINUTE, Cooldown, Meter
 from streamgraph.vocabulary.errors import StoreDamaged
 
-Resource = tuple[str, str]  # its kind ("store", "pool", "rate" or "workspace") and name
+Resource = tuple[str, str]  # its kind ("store", "pool", "rate", "owner" or "workspace") and name
 
 
 class Stake(msgspec.Struct):
@@ -54,7 +54,7 @@ class Account(msgspec.Struct):
 class Ledger(msgspec.Struct):
     """Stakes by resource and host, and accounts by pool."""
 
-    sole: str | None = None  # a host that was alone, and may hold any workspace without a stake
+    sole: str | None = None  # a host that was alone, and may hold any workspace or owner's cap without a stake
     stakes: dict[Resource, dict[str, Stake]] = {}
     accounts: dict[str, Account] = {}
 

@@ -55,11 +55,11 @@ class Scheduler:
         stock = self.stock
         pools = stock.find_pools(needs, operator) if needs else ()
         if run not in stock.runs:
-            stock.runs[run] = Party("per_run", run, self.limits.per_run)
+            stock.runs[run] = Party("per_run", run, self.limits.per_run or inf)
         parties: tuple[Party, ...] = (stock.runs[run],)
         if owner is not None:
             if owner not in stock.owners:
-                stock.owners[owner] = Party("per_owner", owner, self.limits.per_owner)
+                stock.owners[owner] = Party("per_owner", owner, stock.cap_of(owner))
             parties = (stock.owners[owner], *parties)
         for party in parties:
             party.lanes += 1

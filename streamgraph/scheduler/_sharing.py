@@ -5,6 +5,8 @@ hands it on with the meter, so that starts are as evenly spaced across hosts as 
 go round, hosts take turns by seniority. A queue has one seniority for all its pools, so the oldest gets all of them,
 and two hosts never each sit on half of what both need.
 
+An owner's cap is divided like a pool, but only among the hosts that have work of that owner's at the moment.
+
 The caller runs `exchange` inside an atomic update of the ledger and `confirm` after its commit, then grants. Turns end
 with time, so it also asks `due` a few times a second while anything waits.
 """
@@ -12,9 +14,10 @@ with time, so it also asks `due` a few times a second while anything waits.
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 from math import inf
 
-from streamgraph.scheduler._lanes import EPSILON, Pool, Share, Workspace, fitting
+from streamgraph.scheduler._lanes import EPSILON, Pool, Quota, Share, Workspace, fitting
 from streamgraph.scheduler._ledger import Account, Ledger, Resource, Stake, allowance
 from streamgraph.scheduler._limits import Limits
 from streamgraph.scheduler._queue import Queue
@@ -31,18 +34,20 @@ class Sharing:
     def __init__(self, scheduler: Scheduler, host: str) -> None:
         self._scheduler = scheduler
         self._stock = scheduler.stock
-        self._host = host
+        self.host = host
         self._ledger = Ledger()  # as last committed
         self._limits: Limits | None = None  # as last committed
         self._joined = False
         self._on_commit: list[Callable[[], None]] = []
         self._stock.shared = True
-        self._give_up_everything()
+        self.forfeit()
 
     def due(self, now: float) -> bool:
         """Whether this host has something to ask for or to tell."""
         stock, ledger = self._stock, self._ledger
-        if not (stock.pools or stock.workspaces or ledger.stakes or self._scheduler.limits.per_store):
+        if not (
+            stock.pools or stock.workspaces or stock.per_owner or ledger.stakes or self._scheduler.limits.per_store
+        ):
             return False
         if self._on_commit or self._limits is not self._scheduler.limits:
             return True
@@ -54,12 +59,12 @@ class Sharing:
             return False
         wishes = self._wishes(now)
         return any(self._is_news(resource, share, wish) for resource, (share, wish) in wishes.items()) or any(
-            self._host in stakes and resource not in wishes for resource, stakes in ledger.stakes.items()
+            self.host in stakes and resource not in wishes for resource, stakes in ledger.stakes.items()
         )
 
     def exchange(self, document: bytes | None, live: set[str], now: float) -> bytes | None:
         """The ledger with this host's part brought up to date, or None if it is unchanged. Losses apply at once."""
-        stock, host = self._stock, self._host
+        stock, host = self._stock, self.host
         ledger = Ledger.decode(document)
         # At the first exchange, stakes under this host's name are those of an earlier life.
         ledger.keep_only(live | {host} if self._joined else live - {host}, now)
@@ -76,6 +81,7 @@ class Sharing:
         self._lease(ledger, now)
         for name, pool in stock.pools.items():
             self._keep_account(ledger.accounts[name], pool, batons[name], ledger.lease(("rate", name), host) == 1, now)
+        stock.cap_owners()
         stock.reseat()
 
         if (updated := ledger.encode()) != document:
@@ -88,6 +94,7 @@ class Sharing:
         steps, self._on_commit = self._on_commit, []
         for step in steps:
             step()
+        self._stock.cap_owners()
         self._stock.reseat()
 
     def leave(self, document: bytes | None, now: float) -> bytes | None:
@@ -95,17 +102,19 @@ class Sharing:
         ledger = Ledger.decode(document)
         for name, pool in self._stock.pools.items():
             if account := ledger.accounts.get(name):
-                self._keep_account(account, pool, ledger.lease(("rate", name), self._host) == 1, False, now)
-                account.rates.pop(self._host, None)
+                self._keep_account(account, pool, ledger.lease(("rate", name), self.host) == 1, False, now)
+                account.rates.pop(self.host, None)
         hosts = {host for stakes in ledger.stakes.values() for host in stakes}
-        ledger.keep_only((hosts | {ledger.sole or self._host}) - {self._host}, now)
-        self._on_commit = []
-        self._give_up_everything()
+        ledger.keep_only((hosts | {ledger.sole or self.host}) - {self.host}, now)
+        self.forfeit()
         return updated if (updated := ledger.encode()) != document else None
 
-    def _give_up_everything(self) -> None:
-        stock = self._stock
+    def forfeit(self) -> None:
+        """Grant nothing more that belongs to the store, not even what an exchange under way has gained."""
+        stock, self._on_commit = self._stock, []
         stock.sole = False
+        stock.quotas.clear()
+        stock.cap_owners()
         for pool in stock.pools.values():
             pool.usable = pool.baton.usable = 0
         for workspace in stock.workspaces.values():
@@ -115,7 +124,7 @@ class Sharing:
 
     def _remember(self, ledger: Ledger, limits: Limits) -> None:
         self._ledger, self._limits = ledger, limits
-        self._stock.sole = ledger.sole == self._host
+        self._stock.sole = ledger.sole == self.host
         for name in limits.named:
             self._stock.pools[name].rate.announced = ledger.accounts[name].largest
         if self._stock.sole:
@@ -130,7 +139,7 @@ class Sharing:
 
     def _agree_on_sizes(self, ledger: Ledger) -> None:
         """Of the sizes and rates that live hosts declare, the smallest holds."""
-        stock, limits, host = self._stock, self._scheduler.limits, self._host
+        stock, limits, host = self._stock, self._scheduler.limits, self.host
 
         def smallest(resource: Resource, declared: float | None) -> float:
             others = [stake.size for name, stake in ledger.stakes.get(resource, {}).items() if name != host]
@@ -150,7 +159,7 @@ class Sharing:
             stock.resized()
 
     def _lease(self, ledger: Ledger, now: float) -> None:
-        stock, host = self._stock, self._host
+        stock, host = self._stock, self.host
         wishes = self._wishes(now)
         for resource, stakes in list(ledger.stakes.items()):
             if resource not in wishes and host in stakes:
@@ -162,11 +171,14 @@ class Sharing:
         for name, workspace in stock.workspaces.items():
             if ("workspace", name) not in wishes and not stock.sole:
                 self._allow(workspace, 0)
+        stock.quotas = {name: quota for name, quota in stock.quotas.items() if ("owner", name) in wishes}
         for resource, (share, stake) in wishes.items():
             stake.lease = ledger.lease(resource, host)
             stakes = ledger.stakes.setdefault(resource, {})
             stakes[host] = stake
-            barred = isinstance(share, Workspace) and ledger.sole not in (None, host)
+            if isinstance(share, Quota):
+                share.size = min(each.size for each in stakes.values())
+            barred = isinstance(share, Workspace | Quota) and ledger.sole not in (None, host)
             usable = 0.0 if barred else allowance(stakes, host, share.size)
             stake.lease = float(max(usable, share.held))
             self._allow(share, min(usable, share.usable))
@@ -225,7 +237,28 @@ class Sharing:
                 wishes["workspace", name] = workspace, Stake(1.0, 1.0, 1.0, workspace.since)
             elif workspace.held and not stock.sole:
                 wishes["workspace", name] = workspace, Stake(1.0, 1.0)
+        if limits.per_owner and not stock.sole:
+            for name in stock.owners:
+                wishes["owner", name] = self._owners_wish(name, limits.per_owner, now)
         return wishes
+
+    def _owners_wish(self, owner: str, cap: int, now: float) -> tuple[Quota, Stake]:
+        stock = self._stock
+        party, quota = stock.owners[owner], stock.quotas.setdefault(owner, Quota("per_owner", cap, 0))
+        quota.held = party.running
+        lanes = (lane for branch in party.branches.values() for lane in branch.lanes)
+        waiting = sum(lane.queued for lane in islice(lanes, cap))
+        # A turn runs from its first start, so that it does not end while the host still waits for a pool.
+        if not waiting or (quota.turn_ends is not None and now >= quota.turn_ends):
+            quota.since = quota.turn_ends = None
+        if waiting and quota.since is None:
+            quota.since = now
+        if not quota.usable:
+            quota.turn_ends = None
+        elif waiting and party.running and quota.turn_ends is None:
+            quota.turn_ends = now + TURN
+        need = min(party.running + waiting, cap, stock.concurrency)
+        return quota, Stake(float(cap), float(need), float(waiting > 0), inf if quota.since is None else quota.since)
 
     def _add_wish(self, queue: Queue, wishes: dict[Resource, tuple[Share, Stake]], now: float) -> None:
         lane = queue.head()
@@ -252,7 +285,7 @@ class Sharing:
 
     def _is_news(self, resource: Resource, share: Share, wish: Stake) -> bool:
         stakes = self._ledger.stakes.get(resource, {})
-        told = stakes.get(self._host)
+        told = stakes.get(self.host)
         if told is None or told.lease > max(share.held, share.usable) + EPSILON:
             return True
         if wish.need > share.usable + EPSILON and (wish.need, wish.width) != (told.need, told.width):

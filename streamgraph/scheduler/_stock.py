@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf, isclose
 from typing import Any
 
-from streamgraph.scheduler._lanes import Lane, Lanes, Party, Pool, Share, Workspace
+from streamgraph.scheduler._lanes import Lane, Lanes, Party, Pool, Quota, Share, Workspace
 from streamgraph.scheduler._limits import Limits
 from streamgraph.scheduler._room import WaitingRoom
 from streamgraph.vocabulary.errors import BadLimit
@@ -20,11 +20,13 @@ class Stock:
         self.owners: dict[str, Party] = {}
         self.pools: dict[str, Pool] = {}
         self.workspaces: dict[str, Workspace] = {}
+        self.quotas: dict[str, Quota] = {}  # by owner, while other hosts share the store
         self.store = Share("per_store")  # every running attempt holds 1
         self.concurrency = 0
+        self.per_owner: int | None = None
         self.seats = 0.0  # how many attempts may run on this host
         self.shared = False  # whether sizes and usable parts come from the ledger
-        self.sole = True  # whether every workspace is this host's without asking
+        self.sole = True  # whether every workspace and every owner's cap is this host's without asking
         self.stirred = False  # whether anything has happened since the last grant
 
     def declare(self, limits: Limits) -> None:
@@ -41,12 +43,28 @@ class Stock:
             pool, rate = self.pools[name], self.pools[name].rate
             pool.size = size(pool.size, declared.concurrency)
             pool.set_rates(size(rate.rpm, declared.rpm), size(rate.tpm, declared.tpm))
-        for parties, cap in (self.runs, limits.per_run), (self.owners, limits.per_owner):
-            for party in parties.values():
-                party.cap, party.announced = cap or inf, False
-                for branch in party.branches.values():
-                    branch.seat()
+        self.per_owner = limits.per_owner
+        for party in self.runs.values():
+            self._set_cap(party, limits.per_run or inf)
+        self.cap_owners()
         self.resized()
+
+    def cap_of(self, owner: str) -> float:
+        """How many of an owner's attempts may run on this host."""
+        if self.sole or not self.per_owner:
+            return self.per_owner or inf
+        return min(self.per_owner, self.quotas[owner].usable) if owner in self.quotas else 0
+
+    def cap_owners(self) -> None:
+        """The cap, or this host's parts of it, have changed."""
+        for owner, party in self.owners.items():
+            self._set_cap(party, self.cap_of(owner))
+
+    def _set_cap(self, party: Party, cap: float) -> None:
+        if cap != party.cap:
+            party.cap, party.announced = cap, False
+            for branch in party.branches.values():
+                branch.seat()
 
     def resized(self) -> None:
         """Sizes have changed, so any lane may have outgrown a pool or fit it again."""

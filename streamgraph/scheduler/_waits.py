@@ -33,8 +33,13 @@ class Cause(NamedTuple):
     elsewhere: bool = False
     until: float = inf
 
-    def describe(self) -> Wait:
-        names = [f"{lane.parties[-1].name}/{lane.operator}" for lane in islice(self.holders, 3)]
+    def describe(self, waiter: Lane[Any]) -> Wait:
+        """A run's records must not tell one owner about another's work."""
+        holders = list(islice(self.holders, 3))
+        kin = [lane for lane in holders if lane.parties[:-1] == waiter.parties[:-1]]
+        names = [f"{lane.parties[-1].name}/{lane.operator}" for lane in kin]
+        if kin != holders:
+            names.append("another owner's run")
         if self.elsewhere:
             names.append("another host")
         return Wait(self.reason, self.resource, tuple(names), None if self.until == inf else self.until)
@@ -75,7 +80,7 @@ def new_waits(room: WaitingRoom, full: Cause | None, now: float) -> Iterator[tup
         elif cause := _of_lane(lane) or causes.get(lane.queue):
             lane.excuse = lane.excuse or Excuse()
             if lane.excuse.is_news(cause, now):
-                yield lane, cause.describe()
+                yield lane, cause.describe(lane)
 
 
 def shortage(share: Share) -> Cause:
@@ -94,7 +99,7 @@ def _of_queue(queue: Queue, full: Cause | None, now: float) -> Cause | None:
 def _of_lane(lane: Lane[Any]) -> Cause | None:
     if lane.queue:
         capped = next((party for party in lane.parties if party.running >= party.cap), None)
-        return Cause("permit", capped.kind, capped.holders) if capped else None
+        return Cause("permit", capped.kind, capped.holders, not capped.cap) if capped else None
     if pool := lane.outgrown():
         return shortage(pool)
     if lane.running >= lane.limit:

@@ -1,7 +1,8 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import postgres
 import pytest
+from log.relay import Relay
 
 from streamgraph.log import open_store
 
@@ -25,3 +26,9 @@ def connect(address):
 @pytest.fixture
 def store(connect):
     return connect()
+
+
+@pytest.fixture
+def relay(server):
+    with closing(Relay(server.port)) as relay:
+        yield relay

@@ -234,3 +234,63 @@ def test_misuse_is_a_clear_error(store, connect):
     for call in (store.runs, store.verify, lambda: store.commit([start("r")])):
         with pytest.raises(StoreError, match="has been closed"):
             call()
+
+
+def test_a_commit_at_once_is_a_whole_commit_or_nothing(store, connect):
+    other, outcomes = connect(), []
+    store.commit([start("r")])
+    other.update_ledger(lambda *_: outcomes.append(store.commit_at_once([step("r", 2)])))
+    assert outcomes == [None]
+    outcome = store.commit_at_once([step("r", 2), step("unknown", 1)])
+    assert (outcome, len(list(other.frames("r")))) == ((None, 1) if store.remote else ({"unknown"}, 2))
+
+
+def test_archiving_elsewhere_does_not_disturb_a_coordinator(store, connect):
+    store.commit([start("r")])
+    connect().archive(["r"])
+    assert store.commit([step("r", 2, status="completed", ended=2.0)]) == set()
+    assert [(info.status, info.archived) for info in store.runs(archived=True)] == [("completed", True)]
+
+
+def test_long_names_are_found_and_told_apart(store):
+    long = "".join(map(chr, range(0x20000, 0x20000 + 2000)))
+    store.commit([start(long + end, graph=long, owner=long + end, labels={long: long + end}) for end in "ab"])
+    assert ids(store.runs(owner=long + "a")) == ids(store.runs(labels={long: long + "a"})) == [long + "a"]
+    assert store.verify() == []
+
+
+def test_racing_hosts_create_each_run_once_and_share_its_payloads(connect):
+    hosts, barrier = [connect() for _ in range(3)], threading.Barrier(3)
+
+    def create(host):
+        refused = []
+        for round in range(10):
+            appends = [start(f"{round}/{n}", blobs=blobs(b"%d/%d" % (round, n % 3))) for n in range(9)]
+            barrier.wait()
+            refused += host.commit(appends[:: 1 if host is hosts[0] else -1])
+        return refused
+
+    with ThreadPoolExecutor(3) as pool:
+        refusals = [run for refused in pool.map(create, hosts) for run in refused]
+    assert sorted(refusals) == sorted(ids(hosts[0].runs()) * 2)
+    assert (len(refusals), hosts[0].verify()) == (180, [])
+
+
+def test_readers_skip_nothing_while_many_hosts_commit(connect):
+    def write(host, run):
+        for first in range(2, 101):
+            host.commit([step(run, first)])
+
+    def follow(reader, run):
+        seen = []
+        while len(seen) < 100:
+            seen += [each.first for each in reader.frames(run, len(seen))]
+        return seen
+
+    hosts = {run: connect() for run in "ab"}
+    for run, host in hosts.items():
+        host.commit([start(run)])
+    with ThreadPoolExecutor(4) as pool:
+        followers = [pool.submit(follow, connect(write=False), run) for run in hosts]
+        list(pool.map(write, hosts.values(), hosts))
+        assert [each.result() for each in followers] == [list(range(1, 101))] * 2

@@ -170,3 +170,42 @@ def test_a_damaged_ledger_is_named():
     world.document = b"\xc1"
     with pytest.raises(StoreDamaged, match="ledger"):
         world.host({})
+
+
+@pytest.mark.parametrize("cap", [1, 2, 6])
+@pytest.mark.parametrize("needs", [{}, API])
+def test_an_owners_cap_holds_across_hosts_and_goes_round(cap, needs):
+    def check(world, _):
+        for owner in "ab":
+            assert sum(job.running for job in world.jobs() if job.owner == owner) <= cap
+
+    world = World(shared=True, check=check)
+    hosts = [world.host({"per_owner": cap, "api": 2 * cap}) for _ in range(3)]
+    jobs = [host.submit(500, run=it, owner=it, needs=needs, seconds=0.33) for host in hosts for it in "ab"]
+    world.run(30)
+    assert min(job.done for job in jobs) >= 0.5 * cap * 30 / 0.33 / 3
+    next(job for job in jobs if job.running).host.kill()
+    world.run()
+    assert [job.done for job in world.jobs()] == [500] * 4
+
+
+def test_a_lone_host_keeps_owners_caps_without_writing_and_then_makes_room():
+    world = World(shared=True)
+    first = world.host({"per_owner": 4}).submit(100, owner="a")
+    world.run(3.5)
+    assert (first.running, world.writes) == (4, 1)
+    second = world.host({"per_owner": 4}).submit(100, owner="a")
+    world.run(0.2)
+    assert (second.running, second.host.waits[-1][1].holders) == (0, ("another host",))
+    world.run(2)
+    assert (first.running, second.running) == (2, 2)
+
+
+def test_a_wait_names_no_run_of_another_owner():
+    world = World()
+    host = world.host({"api": 2})
+    host.submit(1, run="theirs", owner="a", needs=API), host.submit(1, run="mine", owner="b", needs=API)
+    world.run(0.1)
+    host.submit(1, run="waiter", owner="b", needs=API)
+    world.run(0.1)
+    assert host.waits[-1][1].holders == ("mine/op1", "another owner's run")

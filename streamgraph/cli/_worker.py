@@ -1,0 +1,69 @@
+"""`streamgraph worker`: execute the runs that others submit or leave behind."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from streamgraph.cli import _options as options
+from streamgraph.cli._text import tell
+
+if TYPE_CHECKING:
+    from streamgraph.host import Host
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True)
+@options.agents_option
+@options.catalog_option
+@options.limit_option
+@options.grace_option
+@options.db_option
+def worker(
+    files: tuple[str, ...], agents: str | None, catalog: str | None, limits: dict[str, Any], grace: float, db: str
+) -> None:
+    """Execute runs of these graphs until stopped.
+
+    Each of FILES is FILE.py[:NAME], or a plan file with --agents or --catalog. It takes the runs that were submitted,
+    and those whose host has gone. On Ctrl-C or SIGTERM it hands its runs over to other workers.
+    """
+    import asyncio
+
+    from streamgraph.builder import load_plan
+    from streamgraph.cli._code import Code, is_python, split_target
+    from streamgraph.host import Host
+    from streamgraph.log import public_address
+
+    targets = [split_target(file) for file in files if is_python(file)]
+    modules = {file: Code(file, for_graph=True) for file in dict.fromkeys(file for file, _ in targets)}
+    graphs = [
+        *(modules[file].graph(name) for file, name in targets),
+        *(load_plan(file) for file in files if not is_python(file)),
+    ]
+    codes = [Code(agents, catalog=catalog), *modules.values()]  # Where they differ, the later wins.
+    host = Host(
+        db,
+        graphs=graphs,
+        limits={name: limit for code in codes for name, limit in code.limits(limits).items()},
+        agents={name: agent for code in codes for name, agent in code.agents().items()},
+        deps=next((deps for code in reversed(codes) if (deps := code.deps()) is not None), None),
+        kinds=[kind for code in codes for kind in code.kinds()],
+        workspaces={name: path for code in codes for name, path in code.workspaces().items()},
+        shutdown_grace=grace,
+    )
+    names = ", ".join(dict.fromkeys(graph.name for graph in graphs))
+    asyncio.run(_serve(host, f"Working on {names} in {public_address(db)}", grace))
+
+
+async def _serve(host: "Host", greeting: str, grace: float) -> None:
+    import asyncio
+    import signal
+
+    stop, signals = asyncio.Event(), (signal.SIGINT, signal.SIGTERM)
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with host:
+        tell(greeting)
+        await stop.wait()
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        tell(f"Handing over: running work has {grace:g} s to finish. A second Ctrl-C leaves at once.")

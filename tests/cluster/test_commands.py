@@ -1,0 +1,84 @@
+"""The command line on PostgreSQL, as real processes."""
+
+import json
+import signal
+
+import pytest
+from cluster import orders
+from support import until
+
+import streamgraph as sg
+from streamgraph.log import open_store
+
+
+@pytest.fixture
+def command(spawn):
+    def command(*words, code=0):
+        out, err = (process := spawn(*words)).communicate()
+        assert process.returncode == code, err
+        assert "hunter2" not in out + err
+        return json.loads(out) if "--json" in words else out + err
+
+    return command
+
+
+async def extend(kept: list[str]) -> list[str]:
+    return [*kept, str(len(kept)) * 1000]
+
+
+def growing():
+    g = sg.Graph("growing")
+    g.output = g.loop("extend", extend, g.gate("review", g.input), max_rounds=8)
+    return g
+
+
+async def finish(run):
+    await run.control(sg.AnswerGate(gate=(await until(run, "GateOpened")).data["gate"], decision="approve"))
+    return await run.result()
+
+
+def contents(db):
+    with open_store(db) as store:
+        assert store.verify() == []
+        infos = store.runs(archived=None)
+        return [(it.id, it.status, it.owner, it.labels, it.ended, it.archived, [*store.frames(it.id)]) for it in infos]
+
+
+async def test_runs_are_copied_there_and_back(command, db, url, tmp_path):
+    async with sg.Host(db) as host:
+        result = await finish(await host.start(growing(), [], id="done", owner="acme", labels={"k": "v"}))
+        await host.archive_all("acme")
+        await host.start(growing(), [], id="waiting")
+    first = command("copy", "--db", db, "--to", url, "--json", code=1)
+    assert (first["copied"], list(first["refused"])) == (["done"], ["waiting"])
+    second = command("copy", "--db", db, "--to", url, "--unfinished", "--json")
+    assert second == {"copied": ["waiting"], "present": ["done"], "refused": {}}
+    assert contents(url) == contents(db)
+    async with sg.Host(url, graphs=[growing()]) as host:
+        assert await finish(await host.get("waiting")) == result
+    command("copy", "--db", url, "--to", tmp_path / "back.db")
+    assert contents(tmp_path / "back.db") == contents(url)
+    assert "different run" in command("copy", "waiting", "--db", url, "--to", db, code=1)
+
+
+async def test_a_worker_executes_what_is_submitted_and_leaves_when_told(spawn, url):
+    worker = spawn("worker", orders.__file__, "--db", url)
+    async with sg.Host(url, limits=orders.limits, execute=False) as host:
+        assert await (await host.start(orders.graph, 1)).result() == 6
+    worker.send_signal(signal.SIGTERM)
+    _, said = worker.communicate()
+    assert worker.returncode == 0 and "Working on order in postgresql://tester@" in said
+    with open_store(url) as store:
+        assert store.live_hosts() == set()
+
+
+async def test_no_command_shows_or_stores_the_password(command, url):
+    command("run", orders.__file__, "--input", "1", "--id", "ran", "--db", url)
+    async with sg.Host(url) as host:
+        await host.start(growing(), [], id="waiting")
+    assert "--db 'postgresql://tester@" in command("show", "waiting", "--db", url)
+    for words in (["runs"], ["replay", "ran"], ["verify"]):
+        command(*words, "--db", url)
+    command("show", "missing", "--db", url, code=2)
+    with open_store(url) as store:
+        assert "hunter2" not in repr([store.info("ran"), *store.frames("ran")])
