@@ -113,7 +113,12 @@ def _own_holds(history: History, operator: OperatorSnapshot, key: str | None) ->
     yield from (specific := [hold for hold in specific if key in (None, hold.key)])
     if key is not None and specific:
         return
-    if wait and wait.reason not in ("gate", "outcome_unknown"):
+    own = (each for each in reversed(history.records) if each.key == key and each.operator == name)
+    last = next(own, None) if key is not None else None
+    if last and (until := last.data.get("retry_at") or last.data.get("deadline")) and until > (snapshot.updated or 0):
+        reason = "supervisor" if last.type == "FailureEscalated" else "retry"
+        yield Hold(operator=name, key=key, reason=reason, since=last.time, until=until)
+    elif wait and wait.reason not in ("gate", "outcome_unknown"):
         on = (wait.resource,) if wait.resource else ()
         yield Hold(operator=name, reason=wait.reason, on=on, holders=wait.holders, since=wait.since, until=wait.until)
     elif operator.paused:

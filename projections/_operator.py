@@ -142,7 +142,8 @@ class OperatorFold:
 
     def _on_attempt_failure(self, record: Record) -> None:
         self._on_attempt_end(record)
-        if retry_at := (record.data or {}).get("retry_at"):
+        others_wait = record.key is not None and self.wait and self.wait.resource  # And still do, for that reason.
+        if (retry_at := (record.data or {}).get("retry_at")) and not others_wait:
             self.wait = Wait("retry", record.time, until=retry_at)
 
     def _on_item(self, record: Record) -> None:

@@ -88,7 +88,8 @@ def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> fact
     if isinstance(error, RetryAfter):
         # A request that was turned away did nothing, but says nothing of an effect committed before it.
         refused = nothing_happened and attempt.work.effects in ((), (attempt.node.name,))
-        failure = Failure("rate_limited", f"told to retry after {error.seconds:g} s")
+        message = f"told to retry after {error.seconds:g} s" + (f": {error.reason}" if error.reason else "")
+        failure = Failure("rate_limited", storable(message)[:MAX_MESSAGE])
         return facts.Failed(id, failure, None, refused, error.seconds)
     if interrupted and isinstance(error, asyncio.CancelledError | Fenced):
         return facts.Failed(id, Failure("cancelled", "it stopped when told to"))

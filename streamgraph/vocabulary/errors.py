@@ -97,11 +97,11 @@ class ReplayDiverged(StreamgraphError):
 class RetryAfter(Exception):
     """Raised by an agent that was rate limited: its pools cool down, then it runs again at no cost to `retry`."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, reason: str = "") -> None:
         if not 0 <= seconds < float("inf"):
             raise BadLimit(f"RetryAfter needs a finite number of seconds, zero or more, but got {seconds!r}")
-        super().__init__(seconds)
-        self.seconds = float(seconds)
+        super().__init__(seconds, reason)
+        self.seconds, self.reason = float(seconds), reason
 
 
 class NotPerformed(Exception):
