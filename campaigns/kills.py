@@ -8,6 +8,7 @@ the clock, so that they spread over the whole workload on a machine of any speed
 import asyncio
 import multiprocessing
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -44,19 +45,27 @@ def main(kills: int, seed: int) -> None:
     """Kill hosts at random moments of a mixed workload. Exits 1 if anything is lost or repeated."""
     random, tally, began = Random(seed), Counter[str](), time.perf_counter()
     while tally["kills"] < kills:
-        with tempfile.TemporaryDirectory() as folder:
-            db, ledger = Path(folder, "runs.db"), Ledger()
-            for _ in range(min(MOST_KILLS, kills - tally["kills"])):
-                early = random.random() < 0.2  # While it creates the store, or recovers.
-                moment = (0, STARTUP_SECONDS) if early else (random.randint(1, MOST_CALLS), 0.005)
-                if not host_until(db, ledger, moment[0], random.random() * moment[1]):
-                    break
-                tally["kills"] += 1
-            host_until(db, ledger, None, 0)
-            if findings := list(audit(db, ledger, tally)):
-                raise Broken("\n".join(findings[:20]))
+        folder = Path(tempfile.mkdtemp(prefix="streamgraph-kills-"))
+        try:
+            play_round(folder / "runs.db", min(MOST_KILLS, kills - tally["kills"]), random, tally)
+        except Broken as broken:
+            raise Broken(f"{broken.message}\nThe store is kept in {folder}.") from None
+        shutil.rmtree(folder)
     click.echo("\n".join(f"{number:>9,} {what}" for what, number in tally.items()))
     click.echo(f"nothing lost or repeated, in {time.perf_counter() - began:.0f} s")
+
+
+def play_round(db: Path, most_kills: int, random: Random, tally: Counter[str]) -> None:
+    ledger = Ledger()
+    for _ in range(most_kills):
+        early = random.random() < 0.2  # While it creates the store, or recovers.
+        calls, seconds = (0, STARTUP_SECONDS) if early else (random.randint(1, MOST_CALLS), 0.005)
+        if not host_until(db, ledger, calls, random.random() * seconds):
+            break
+        tally["kills"] += 1
+    host_until(db, ledger, None, 0)
+    if findings := list(audit(db, ledger, tally)):
+        raise Broken("\n".join(findings[:20]))
 
 
 def host_until(db: Path, ledger: Ledger, calls: int | None, delay: float) -> bool:

@@ -84,7 +84,7 @@ def require_passing(clean: Path, check: str) -> None:
 
 def failure(tree: Path, arguments: str) -> str | None:
     """Run Python on a tree, and if that fails, say what it found."""
-    environment = os.environ | {"PYTHONPATH": str(tree)}
+    environment = os.environ | {"PYTHONPATH": str(tree), "TMPDIR": str(tree)}  # What a check leaves goes with it.
     done = subprocess.run(
         [sys.executable, *arguments.split()], cwd=tree, env=environment, capture_output=True, text=True
     )
