@@ -14,7 +14,7 @@ from streamgraph.host import Host, Run
 from streamgraph.projections import RecordView, Snapshot
 from streamgraph.runtimes import Agent, Context
 from streamgraph.supervisor import Turn
-from streamgraph.vocabulary.errors import BadLimit, BadValue
+from streamgraph.vocabulary.errors import BadLimit, BadValue, StreamgraphError
 from streamgraph.vocabulary.plans import Budget
 
 Mode = Literal["auto", "on", "off"]
@@ -41,8 +41,10 @@ class Assistant:
 
         `budget` changes units of each run's default budget. `settings` are further arguments of the host.
         """
-        from streamgraph.assistant._roles import Roles  # Which needs the extra.
-
+        try:
+            from streamgraph.assistant._roles import Roles
+        except ModuleNotFoundError as error:
+            raise StreamgraphError(f"ask needs {error.name}: pip install 'streamgraph[ask]'") from error
         if type(replans) is not int or not 0 <= replans <= MAX_REPLANS:
             raise BadLimit(f"replans must be a whole number from 0 to {MAX_REPLANS}, but is {replans!r:.80}")
         if not isinstance(catalog, Catalog):

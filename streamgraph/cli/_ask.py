@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from streamgraph.cli import _options as options
-from streamgraph.cli._mcp import budget_option, catalog_option, gather
+from streamgraph.cli._mcp import budget_option, gather
 from streamgraph.cli._text import one_line, tell
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
 
 @click.command()
 @click.argument("objective", required=False)
-@catalog_option
+@options.catalog_option
 @options.agents_option
 @click.option(
     "--model",

@@ -20,7 +20,7 @@ from streamgraph.assistant import Assistant, Conversation
 from streamgraph.cli import _phrases as phrases
 from streamgraph.cli._text import count, one_line, place, safe, tell, value_text
 from streamgraph.cli._view import run_view
-from streamgraph.cli._watchers import Watcher, Lines
+from streamgraph.cli._watchers import Lines, Watcher
 from streamgraph.host import Run
 from streamgraph.projections import Snapshot
 from streamgraph.vocabulary.errors import RunFailed, RunSuspended, StreamgraphError

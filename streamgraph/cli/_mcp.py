@@ -14,9 +14,6 @@ if TYPE_CHECKING:
 
 GRACE_SECONDS = 1.0  # Clients kill a server that takes much longer to leave.
 
-catalog_option = click.option(
-    "--catalog", envvar="STREAMGRAPH_CATALOG", show_envvar=True, metavar="FILE", help="The catalog of agents."
-)
 budget_option = click.option(
     "--budget",
     multiple=True,
@@ -27,7 +24,7 @@ budget_option = click.option(
 
 
 @click.command()
-@catalog_option
+@options.catalog_option
 @options.agents_option
 @budget_option
 @click.option("--owner", default="mcp", show_default=True, metavar="NAME", help="The owner whose runs it may reach.")
@@ -59,13 +56,8 @@ def gather(file: str | None, module: str | None, limits: dict[str, Any]) -> "tup
     """A catalog file and a module's agents as one catalog, and the host's other arguments."""
     from dataclasses import replace
 
-    from streamgraph.adapters.catalog import Catalog, load_catalog
     from streamgraph.cli._code import Code
 
-    catalog, code = load_catalog(file) if file else Catalog(), Code(module)
-    joined: dict[str, Any] = {
-        "agents": {**catalog.agents, **code.agents()},
-        "limits": {**catalog.limits, **code.limits(limits)},
-        "workspaces": {**catalog.workspaces, **code.workspaces()},
-    }
-    return replace(catalog, **joined), {"deps": code.deps(), "kinds": code.kinds()}
+    code = Code(module, catalog=file)
+    catalog = replace(code.catalog, agents=code.agents(), limits=code.limits(limits), workspaces=code.workspaces())  # type: ignore[arg-type]
+    return catalog, {"deps": code.deps(), "kinds": code.kinds()}

@@ -44,7 +44,7 @@ class Theatre:
         return [request for request in self.server.finished if role_of(request) == role]
 
     def command(self, *words):
-        start = [sys.executable, "-c", "from streamgraph.cli._ask import ask; ask()"]
+        start = [sys.executable, "-m", "streamgraph", "ask"]
         return [*start, *words, "--catalog", str(self.catalog), "--db", str(self.db)]
 
     def launch(self, *words):

@@ -275,3 +275,10 @@ async def test_resume_finds_the_catalog_of_an_interrupted_ask(theatre, db):
         assert "streamgraph resume r" in child.stderr.read()
     words = [sys.executable, "-m", "streamgraph", "resume", "r", "--db", db]
     assert subprocess.run(words, capture_output=True, text=True).stdout == "done\n"
+
+
+@pytest.mark.parametrize(("command", "package"), [("ask", "pydantic_ai"), ("mcp", "mcp")])
+def test_a_missing_extra_says_what_to_install(db, command, package):
+    code = f"import sys; sys.modules[{package!r}] = None; from streamgraph.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, command, "--db", db], capture_output=True, text=True, input="")
+    assert done.returncode == 2 and f"pip install 'streamgraph[{command}]'" in done.stderr and not db.exists()

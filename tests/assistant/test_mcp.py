@@ -14,7 +14,7 @@ import streamgraph as sg
 mcp = pytest.importorskip("mcp")
 
 OFFICE = str(Path(__file__).with_name("office.py"))
-COMMAND = ["-c", "from streamgraph.cli._mcp import mcp; mcp()"]
+COMMAND = ["-m", "streamgraph", "mcp"]
 
 
 def worker(name, agent, *inputs, kind="task", **options):
