@@ -14,8 +14,8 @@ class LoopOptions(Options):
     until: Predicate | None = None
     """Stop after the first round whose result matches."""
     max_rounds: Annotated[int, Field(strict=True, ge=1, le=1000)] = 10
-    on_max_rounds: Literal["complete", "fail"] = "complete"
-    """What becomes of the last result if `until` never held."""
+    on_max_rounds: Literal["complete", "fail"] = "fail"
+    """What becomes of the last result if there is an `until`, and it never held."""
 
 
 class Loop(PerItem):

@@ -37,7 +37,8 @@ class Verify(PerItem):
     def shape(cls, draft: Draft) -> Shape:
         (artifact,) = draft.inputs
         returns = draft.call([artifact.schema] + ([] if draft.options.rubric is None else [{"type": "string"}]))
-        draft.check_fields("verdict", returns, "agent")
+        if not (returns and (returns.get("type") == "string" or "enum" in returns)):  # The bare verdict will do.
+            draft.check_fields("verdict", returns, "agent")
         schema = draft.record_of(verdict={"enum": [*VERDICTS]}, findings={"type": "array"}, artifact=artifact.schema)
         return Shape(schema, artifact.origin)
 
@@ -54,7 +55,8 @@ class Verify(PerItem):
         if result.status != "completed" or artifact is None:
             op.give(result)
             return
-        verdict, findings = op.text(result.value, "verdict"), op.pick(result.value, "findings") or encode([])
+        verdict = op.text(result.value, "verdict") or op.text(result.value)
+        findings = op.pick(result.value, "findings") or encode([])
         if verdict in VERDICTS and op.split(findings) is not None:
             fields = {"verdict": encode(verdict), "findings": findings, "artifact": artifact.value}
             op.report_verdict(result, verdict)

@@ -33,7 +33,7 @@ def outcome_of(
     error = code = None
     if failure := record.error:
         error, code = failure.message if failure.operator == record.operator else str(failure), failure.code
-    return Outcome(status, value, error, code, record.operator, record.key, data.get("branch"))
+    return Outcome(status, value, error, code, record.operator, record.key, data.get("branch"), record.position)
 
 
 def result_of(ended: Record, decode: Callable[[Ref], Any]) -> Any:

@@ -209,9 +209,12 @@ class StoredRun:
 
     def intact(self) -> int:
         """The last position that can be read, which is before the end if the run is damaged."""
+        position = 0
         with contextlib.suppress(StoreDamaged):
-            self._caught_up()
-        return self._latest.position
+            for record in self.records():
+                _ = record.payload
+                position = record.position
+        return position
 
     def result(self) -> Any:
         """The output's value. Raises `RunFailed` if the run ended without one, or `RunSuspended` before its end."""

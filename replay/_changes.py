@@ -40,7 +40,7 @@ def _redoing(kernel: Kernel, redo: Literal["failed"] | Sequence[Place]) -> Itera
     reason = "redone in a fork"
     if redo == "failed":
         for node in kernel.nodes.values():
-            if "failed" in node.counts or (node.end and node.end.status == "failed"):
+            if ("failed" in node.counts and node.works) or (node.end and node.end.status == "failed"):
                 yield c.RetryOperator(operator=node.name, reason=reason)
         return
     for place in [redo] if isinstance(redo, str) else redo:

@@ -45,6 +45,7 @@ class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):
     cause: int = 0  # The position of the record that gave it.
     error: Failure | None = None
     branch: str | None = None
+    arrival: int = 0  # If it is reused from an earlier generation: the position at which it first came.
 
     @property
     def broken(self) -> bool:

@@ -106,3 +106,14 @@ def _taken(annotation: Any, take: str) -> Any:
     if take == "items" and get_origin(annotation) in (list, set, frozenset):
         return get_args(annotation)[0]
     return Outcome if take == "failure" else Any
+
+
+def outcome_types(node: Node) -> dict[int, Any]:
+    """The arguments that hold the engine's own outcomes, which arrive as such even where nothing is annotated."""
+    found: dict[int, Any] = {}
+    for port in node.inputs if node.spec.kind in ("task", "map") else ():
+        take, source = port.edge.take, port.upstream
+        if take == "failure" or (take != "messages" and isinstance(source, Node) and source.spec.kind == "all_settled"):
+            each: Any = list[Outcome[Any]] if take == "results" else Outcome
+            found[port.index] = list[each] if port.many and not node.many else each
+    return found

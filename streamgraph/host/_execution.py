@@ -17,7 +17,7 @@ from streamgraph.host import _endings
 from streamgraph.host._watch import Watch
 from streamgraph.kernel import Attempt
 from streamgraph.runtimes import Agent, BlockingContext, Context
-from streamgraph.values import Ref, encode, record_of, stow
+from streamgraph.values import Ref, decoder, encode, record_of, stow
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import (
     BadValue,
@@ -191,6 +191,9 @@ class Execution:
             raise _endings.Rejected("no_reconcile", f"{agent.__name__} no longer has a reconcile function")
         try:
             arguments = call.decode(attempt.work.arguments, self.fetch)
+            for index, annotation in self._seat.outcome_types.items():
+                if call.types[min(index, len(call.types) - 1)] in (Any, list):
+                    arguments[index] = decoder(annotation)(attempt.work.arguments[index], self.fetch)
         except BadValue as error:
             raise _endings.undecodable(error, attempt, agent) from None
         except StoreError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from streamgraph.host._catalog import outcome_types
 from streamgraph.kernel import Node
 from streamgraph.scheduler import Wait
 from streamgraph.values import validator
@@ -25,6 +26,7 @@ class Seat:
         self.spec = spec = node.spec
         self.priority = node.flow.priority
         self.tokens = (spec.reserve and spec.reserve.tokens) or 0
+        self.outcome_types = outcome_types(node) if spec.inputs else {}
         self.check_output = validator(spec.output) if spec.output else None
         workspace = spec.workspace if spec.workspace and spec.workspace.access == "write" else None
         self.lane = coordinator.engine.scheduler.lane(

@@ -115,7 +115,10 @@ def conclude(
     if node.advice:
         _advice.report_undelivered(node)
     for port in node.readers:
-        kernel.queue.append((port.close, end))
+        if port.late and kernel.past:
+            kernel.catch_up(end.cause, port.close, end)  # Not before all that it has missed.
+        else:
+            kernel.queue.append((port.close, end))
     return end
 
 

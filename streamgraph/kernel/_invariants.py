@@ -12,7 +12,7 @@ from streamgraph.kernel._node import Node
 def check_invariants(kernel: Kernel) -> None:
     """Raise `AssertionError` if the bookkeeping is wrong. Call it between facts."""
     nodes, attempts = kernel.nodes, kernel.attempts.values()
-    assert not kernel.queue and not kernel.dirty, "the last fact has consequences left over"
+    assert not kernel.queue and not kernel.past and not kernel.dirty, "the last fact has consequences left over"
     assert kernel.active == sum(not each.lent for each in attempts), "`active` is not the attempts that hold permits"
     assert nodes.keys() == kernel.topology.operators.keys(), "the operators are not those of the plan"
     assert not (kernel.ended and (attempts or kernel.questions)), "the run ended with an attempt or a question open"

@@ -9,6 +9,7 @@ Nothing here recurses over the graph. Whatever one operator causes in another go
 
 from collections import deque
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Any
 
 import msgspec
@@ -70,6 +71,8 @@ class Kernel(msgspec.Struct, eq=False):
     demands: dict[Node, None] = {}  # Those whose demand the host has yet to read; it empties this.
 
     queue: deque[tuple[Callable[[Any], None], Any]] = msgspec.field(default_factory=deque)
+    past: list[tuple[int, int, Callable[[Any], None], Any]] = []  # A heap; see `catch_up`.
+    _serial: int = 0
     unfinished: list[Callable[[], None]] = []  # The rest of long deliveries. While there are any, the host owes ticks.
     cause: int = 0  # The record that is being acted on.
     records: list[Record] = []
@@ -124,10 +127,15 @@ class Kernel(msgspec.Struct, eq=False):
     def set_input(self, value: Ref, cause: int) -> None:
         self.input.end = Item(WHOLE, value=value, cause=cause)
 
+    def catch_up(self, position: int, action: Callable[[Any], None], argument: Any) -> None:
+        """Have something from the past happen again, in its old order, so that a join decides as it did then."""
+        self._serial += 1
+        heappush(self.past, (position, self._serial, action, argument))
+
     def drain(self) -> None:
-        queue = self.queue
-        while queue:
-            action, argument = queue.popleft()
+        queue, past = self.queue, self.past
+        while queue or past:
+            action, argument = queue.popleft() if queue else heappop(past)[2:]
             action(argument)
 
     def _settle(self) -> None:

@@ -54,9 +54,9 @@ class Source(msgspec.Struct, eq=False):
         if self.size is not None and port.edge.take == "results":
             events.append((0, port.announce, self.size))
         for item in self.messages if port.edge.take == "messages" else self.outputs.values():
-            events.append((item.cause, port.feed, item))
+            events.append((item.arrival or item.cause, port.feed, item))
         if self.end:
-            events.append((self.end.cause, port.close, self.end))
+            events.append((self.end.arrival or self.end.cause, port.close, self.end))
         return events
 
 
@@ -131,7 +131,6 @@ class Node(Source, kw_only=True):
             kernel.unsettled += 1
         else:
             kernel.has_detached = True
-        missed = []
         for index, edge in enumerate(spec.inputs):
             many = self.admitted.inputs[index].many
             if self.overrides and index in self.overrides:
@@ -143,10 +142,10 @@ class Node(Source, kw_only=True):
             upstream.readers[port] = None
             upstream.needed += 1
             if upstream.end or upstream.many or upstream.messages:
-                missed += upstream.backlog(port)
+                for position, action, what in upstream.backlog(port):
+                    port.late = True
+                    kernel.catch_up(position, action, what)
         self.kind.on_start(self)
-        if missed:
-            kernel.queue.extend((action, what) for _, action, what in sorted(missed, key=lambda event: event[0]))
 
     @property
     def in_background(self) -> bool:

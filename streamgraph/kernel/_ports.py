@@ -48,6 +48,7 @@ class Port(msgspec.Struct, eq=False):
     items: dict[str, Item] = {}
     end: Item | None = None
     live: bool = True  # Its operator still listens.
+    late: bool = False  # Its source had already given something when it joined.
     _fault: Item | None = None  # The edge's own first failure, with which it will end.
     _early: list[tuple[tuple[int, ...], int, Key, Item | None]] = []
     _held: int = 0

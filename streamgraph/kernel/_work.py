@@ -39,7 +39,7 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
     if work is not fresh:
         return  # It is under way already.
     if work.result:
-        node.kernel.queue.append((partial(_reuse, node), work))
+        node.kernel.catch_up(work.result.arrival or work.result.cause, partial(_reuse, node), work)
     elif terms:
         _questions.ask(node, work, terms)
     elif repeated := repeated or _forks.parents_effects(node, work):
@@ -80,7 +80,8 @@ def settle(
         position, now, "StepEnded", node.name, causes, key, number, status, shown, error, usage, data, actor
     )
     kernel.records.append(record)
-    work.result = result = Item(work.key, status, value, position, error, node.admitted.branch)
+    arrival = work.result.arrival or work.result.cause if work.result else 0
+    work.result = result = Item(work.key, status, value, position, error, node.admitted.branch, arrival)
     if not work.parked:
         node.pending -= 1
         node.fresh = (result, record)

@@ -1,6 +1,6 @@
 """How work ends, what it cost, and who decided."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -20,6 +20,11 @@ class Outcome(msgspec.Struct, Generic[T], frozen=True):
     operator: str | None = None
     key: str | None = None
     branch: str | None = None
+    position: int | None = None  # From `outcomes`: that of its record, to pass as `after`.
+
+    def __getitem__(self, field: str) -> Any:
+        """It can also be read as the dict that it is stored as."""
+        return msgspec.structs.asdict(self)[field]
 
 
 class Failure(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):

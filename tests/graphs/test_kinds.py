@@ -270,7 +270,7 @@ async def test_a_verifier_sees_only_artifact_and_rubric_and_an_edge_acts_on_its_
     [
         (None, "delegation_output_missing"),
         ({"verdict": "fine"}, "invalid_output"),
-        ("pass", "invalid_output"),
+        ("fine", "invalid_output"),
         ({"verdict": "pass", "findings": "none"}, "invalid_output"),
     ],
 )

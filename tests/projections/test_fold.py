@@ -216,8 +216,10 @@ def test_outcomes_come_from_items_and_single_valued_operators():
     def outcome(type, **fields):
         return outcome_of(Record(1, 0.0, type, "m", **fields), len)
 
-    assert outcome("ItemCompleted", key="0", value=b"abc") == Outcome("completed", 3, operator="m", key="0")
-    assert outcome("OperatorBlocked", error=Failure("x", "no", "a")) == Outcome("blocked", None, "a: no", "x", "m")
+    assert outcome("ItemCompleted", key="0", value=b"abc") == Outcome("completed", 3, operator="m", key="0", position=1)
+    assert outcome("OperatorBlocked", error=Failure("x", "no", "a")) == Outcome(
+        "blocked", None, "a: no", "x", "m", position=1
+    )
     assert outcome("OperatorCompleted", data={"items": {}}) is None
     assert outcome("StepEnded", status="completed") is None
 
