@@ -27,17 +27,20 @@ async def die_at_commit(db, journal, count):
     """Run the chain, and be killed the moment that this process's `count`th commit is durable."""
     with open_store(db, write=True) as store:
         kind = type(store)
-    commit, left = kind.commit, int(count)
+    left = int(count)
 
-    def commit_then_die(store, appends):
-        nonlocal left
-        refused = commit(store, appends)
-        left -= not refused
-        if not left:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return refused
+    def then_die(commit):
+        def counted(store, appends):
+            nonlocal left
+            refused = commit(store, appends)
+            left -= refused == set()
+            if not left:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return refused
 
-    kind.commit = commit_then_die
+        return counted
+
+    kind.commit, kind.commit_at_once = then_die(kind.commit), then_die(kind.commit_at_once)
     await result_of(db, journalled_chain(journal), ">")
 
 
