@@ -93,7 +93,7 @@ async def latency(trial: Trial, commits: int) -> None:
         await page.evaluate(_SHOWN, "Running")
         for index in range(commits):
             shown = asyncio.create_task(page.evaluate(_SHOWN, step := f"step {index}."))
-            await asyncio.sleep(1.1)  # An agent's reports of progress are thinned out if they come faster.
+            await asyncio.sleep(0.31)  # Out of step with the server's looks at the store.
             steps.put_nowait(step)
             delays.append(await shown - await committed.get())
         steps.put_nowait("")

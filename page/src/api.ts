@@ -54,14 +54,14 @@ export async function post<T>(question: Question, body: string, key: string): Pr
   return answer;
 }
 
-/** Calls `moved` whenever the run does. True once the run has ended, false if the server closed the stream first. */
+/** Calls `moved` whenever the run does. True once the run has ended, false if the stream broke off first. */
 export async function watch(run: string, moved: () => void, signal: AbortSignal): Promise<boolean> {
   // An `EventSource` could not send the token.
   const response = await request({ run, route: "events", query: { records: false } }, { signal });
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
     moved();
-    if (chunk.value.includes("event: end\n")) return true;
+    if (chunk.value.includes("event: end\n")) return chunk.value.includes('"ended": true');
   }
   return false;
 }

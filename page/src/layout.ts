@@ -6,6 +6,7 @@ import type { Operator } from "./types";
 export const NODE = { width: 232, height: 62 };
 const GROUP_TITLE = 6;
 const UNTANGLED = 150;
+const DETOURS = 600;
 
 export type Point = { x: number; y: number };
 export type Box = Point & { width: number; height: number };
@@ -19,15 +20,22 @@ export function groupsOf(path: string | null): string[] {
   return path?.split("/").map((_, index, parts) => parts.slice(0, index + 1).join("/")) ?? [];
 }
 
+/** How many steps each operator is from the start. A guide only: it takes the plan to list inputs first. */
+function depthsOf(operators: Operator[]): Map<string, number> {
+  const depths = new Map<string, number>();
+  for (const { name, inputs } of operators) {
+    depths.set(
+      name,
+      inputs.reduce((most, edge) => Math.max(most, (depths.get(edge.from) ?? -1) + 1), 0),
+    );
+  }
+  return depths;
+}
+
 /** Whether the graph would be shown larger flowing to the right than downwards. */
 export function suitsSideways(operators: Operator[]): boolean {
-  const ranks = new Map<string, number>();
   const sizes = [0];
-  for (const { name, inputs } of operators) {
-    const rank = inputs.reduce((most, edge) => Math.max(most, (ranks.get(edge.from) ?? -1) + 1), 0);
-    ranks.set(name, rank);
-    sizes[rank] = (sizes[rank] ?? 0) + 1;
-  }
+  for (const depth of depthsOf(operators).values()) sizes[depth] = (sizes[depth] ?? 0) + 1;
   const [deep, wide] = [sizes.length, Math.max(...sizes)];
   const crowding = (across: number, down: number) =>
     Math.max(across * (NODE.width + 40), down * (NODE.height + 30) * 1.5);
@@ -62,17 +70,21 @@ export function arrange(operators: Operator[], folded: Set<string>, sideways: bo
       inner = `group ${open}`;
     }
   }
-  const links = new Map<string, Omit<Edge, "path" | "middle">>();
+  const links = new Map<string, Omit<Edge, "path" | "middle"> & { detours: number }>();
+  const depths = depthsOf(operators);
   for (const { name, inputs } of operators) {
     for (const { from: source, take = "results", branch, when } of inputs) {
       const [from, to] = [homes.get(source), homes.get(name)];
       if (!from || !to || from === to) continue;
       const id = `${from.id}\n${to.id}`;
       const label = [branch, take !== "results" && take, when && "if"].filter(Boolean).join(" ");
-      links.set(id, { id, from, to, label, dashed: take === "messages" || take === "failure" });
-      graph.setEdge(from.id, to.id, {});
+      const detours = Math.max(0, (depths.get(name) ?? 0) - (depths.get(source) ?? 0) - 1);
+      links.set(id, { id, from, to, label, detours, dashed: take === "messages" || take === "failure" });
     }
   }
+  // An edge is routed around every row that it passes, which for a great many would freeze the page. They go straight.
+  const routed = [...links.values()].reduce((sum, link) => sum + link.detours, 0) <= DETOURS;
+  for (const { from, to, detours } of links.values()) if (routed || !detours) graph.setEdge(from.id, to.id, {});
   // Untangling the edges is what takes the time, but only it keeps the members of a group together.
   layout(graph, { disableOptimalOrderHeuristic: nodes.size > UNTANGLED && !groups.size });
   const { width, height } = graph.graph();
@@ -100,7 +112,7 @@ export function arrange(operators: Operator[], folded: Set<string>, sideways: bo
       ? { x: node.x + side * node.width, y: node.y + node.height / 2 }
       : { x: node.x + node.width / 2, y: node.y + side * node.height };
   const edges = [...links.values()].map((link) => {
-    const bends: Point[] = graph.edge(link.from.id, link.to.id).points.slice(2, -2).map(oriented);
+    const bends: Point[] = graph.edge(link.from.id, link.to.id)?.points.slice(2, -2).map(oriented) ?? [];
     const [start, end] = [port(link.from, 1), port(link.to, 0)];
     const last = bends.at(-1) ?? start;
     const middle = { x: (last.x + end.x) / 2, y: (last.y + end.y) / 2 };

@@ -268,7 +268,7 @@ def audit(service: Services, run: Run, window: Paging, actor: ActorKind | None =
 @router.get(
     "/runs/{run:path}/events",
     response_class=Response,
-    responses={200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+    responses={200: {"content": {"text/event-stream": {"schema": {"type": "object", "required": ["event", "data"]}}}}},
     dependencies=[Depends(_subscription)],
 )
 async def events(

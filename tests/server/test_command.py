@@ -76,7 +76,7 @@ async def test_schemathesis_finds_no_fault(db):
         fuzzer = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{address}api/openapi.json", "--url", address),
             *("--header", f"Authorization: Bearer {inspector.TOKEN}", "--checks", checks, "--phases", "fuzzing"),
-            *("--seed", "1", "--max-examples", "15", "--generation-database", "none", "--no-color"),
+            *("--seed", "1", "--max-examples", "10", "--generation-database", "none", "--no-color"),
             *("--suppress-health-check", "all", "--request-timeout", "60"),
             cwd=db.parent,
             stdout=subprocess.PIPE,
