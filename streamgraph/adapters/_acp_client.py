@@ -99,6 +99,7 @@ class Client:
             await self._end_message()
             await self._close_effects(id)  # It has not begun, so a crash during the wait leaves nothing in doubt.
             approved = await self._child.while_running(self._ctx.ask_permission(self._hide(call)))
+            await self._ctx.proceed()  # A cancel is no refusal, after which the agent would try another way.
             # A user has approved one call, so "always" is never chosen for them.
             kinds = ["allow_once"] if approved else ["reject_once", "reject_always"]
             chosen = next((each for kind in kinds for each in options if each.kind == kind), None)

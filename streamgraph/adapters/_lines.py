@@ -113,5 +113,5 @@ async def _perform(ctx: Context, child: Child, line: Line) -> dict[str, Any] | N
         case Identify():
             await ctx.identify(line.id)
         case Declined():
-            raise NotPerformed(line.reason) if line.retry_after is None else RetryAfter(line.retry_after)
+            raise NotPerformed(line.reason) if line.retry_after is None else RetryAfter(line.retry_after, line.reason)
     return {"recorded": True} if isinstance(line, Effect | Checkpoint | Identify) else None

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from streamgraph.adapters._child import Child, Launch, ProgramFailed, spawn
+from streamgraph.adapters._folder import folder_for
 from streamgraph.adapters._secrets import Secrets
 from streamgraph.runtimes import Context, Runtime
 from streamgraph.vocabulary.errors import BadLimit, BadValue, NotPerformed, StreamgraphError
 from streamgraph.vocabulary.plans import Effect
-from streamgraph.workspaces import Scratch, sweep, temporary_folder
 
 Arguments = Sequence[str | os.PathLike[str]]
 
@@ -86,7 +86,7 @@ class Program(Runtime):
         except StreamgraphError as error:  # A run may be resumed on a host that lacks something.
             raise NotPerformed(str(error)) from None
         secrets = Secrets({name: value for name, value in env.items() if name not in self._public})
-        async with _folder(ctx) as folder, self._no_secret_in_patch(ctx, folder, secrets):
+        async with folder_for(ctx) as folder, self._no_secret_in_patch(ctx, folder, secrets):
             place, limits = (folder, not ctx.workspace, alias), (self._max_output_bytes, self._stop_grace)
             async with spawn(Launch(self.__name__, argv, env, secrets, *place, *limits), ctx) as child:
                 yield child
@@ -108,19 +108,6 @@ class Program(Runtime):
 def check_amount(agent: str, option: str, amount: object) -> None:
     if not (isinstance(amount, int | float) and 0 <= amount < float("inf")):
         raise BadLimit(f"{option} of agent {agent!r} must be a finite number, zero or more, but is {amount!r:.80}")
-
-
-@asynccontextmanager
-async def _folder(ctx: Context) -> AsyncIterator[Path]:
-    if ctx.workspace:
-        yield ctx.workspace
-        return
-    await asyncio.to_thread(sweep, temporary_folder())
-    scratch = Scratch(temporary_folder())
-    try:
-        yield scratch.path
-    finally:
-        await asyncio.shield(asyncio.to_thread(scratch.remove))
 
 
 def _stamps(folder: Path) -> set[tuple[Path, int]]:

@@ -28,6 +28,7 @@ _DROPPED = "[cut: {:,} more values are left out]"
 _SHORTEST_EXCERPT = 100
 # JSON leaves these as they are, but they break a line, or open a chat template's control token.
 _ESCAPES = {"\x85": "\\u0085", "\u2028": "\\u2028", "\u2029": "\\u2029", "<|": "<\\u007c"}
+_TEXT = {"type": "string"}
 _VERDICT = {
     "type": "object",
     "properties": {
@@ -58,12 +59,16 @@ def prompt_for(ctx: Context, inputs: Sequence[object], limit: int = DEFAULT_LIMI
 
 
 def schema_for(ctx: Context) -> dict[str, Any] | None:
-    """The JSON Schema that an attempt's result must fit: the plan's, or else the one that its kind implies."""
-    if ctx.output_schema is not None:
-        return ctx.output_schema
-    if ctx.kind == "route":
-        return {"type": "string", "enum": list(ctx.options["branches"])}
-    return _VERDICT if ctx.kind == "verify" else None
+    """The JSON Schema that an attempt's result must fit: the plan's, or else the one that its kind implies.
+
+    None if any text will do, so that a model can just answer.
+    """
+    schema = ctx.output_schema
+    if ctx.kind == "route" and schema in (None, _TEXT):
+        return {**_TEXT, "enum": list(ctx.options["branches"])}
+    if ctx.kind == "verify" and schema is None:
+        return _VERDICT
+    return None if schema == _TEXT else schema
 
 
 def quote(value: object) -> str:

@@ -6,7 +6,6 @@ with it, and repeat no model call or tool that has finished.
 
 import asyncio
 import contextlib
-import re
 import traceback
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextvars import ContextVar
@@ -39,11 +38,10 @@ from streamgraph.adapters._pydantic_ai._files import Folder
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.adapters._pydantic_ai._models import can_stream, keys_of, listed_cost, members
 from streamgraph.adapters._pydantic_ai._output import MODES, Output, OutputMode
+from streamgraph.adapters._pydantic_ai._retries import after_rate_limit
 from streamgraph.adapters._pydantic_ai._tools import Tools
 
 __all__ = ["AgentFailed", "Price", "PydanticAgent", "current_context"]
-
-MAX_COOLDOWN_SECONDS = 60  # When the provider does not say how long to wait.
 
 _CAPS = {"request_limit": "max_steps", "tool_calls_limit": "max_tool_calls", "total_tokens_limit": "max_tokens"}
 _current: ContextVar[Context] = ContextVar("streamgraph_context")
@@ -136,6 +134,8 @@ class PydanticAgent(Runtime):
             return keys.hide(await self._converse(ctx, inputs, keys))
         except Exception as error:
             failure = _translated(error, ctx.attempt)
+            if isinstance(failure, RetryAfter):
+                raise RetryAfter(failure.seconds, keys.hide(failure.reason)) from None
             if cause := keys.hide_in_error(failure):
                 summary = keys.hide("".join(traceback.format_exception_only(failure)).strip())
                 raise (NotPerformed if isinstance(failure, NotPerformed) else AgentFailed)(summary) from cause
@@ -151,6 +151,7 @@ class PydanticAgent(Runtime):
         await ctx.identify(ctx.runtime_id or ctx.idempotency_key)
         silent = all("max_retries" in (each.unsupported_settings or ()) for each in members(self._model))
         async with (
+            conversation.riding_out_outages(),
             self._workspace(ctx, conversation, keys) as workspace,
             self.agent.iter(
                 prompt_for(ctx, inputs, self._prompt_limit),
@@ -158,8 +159,7 @@ class PydanticAgent(Runtime):
                 conversation_id=ctx.runtime_id,
                 model=None if self._model is self.agent.model else self._model,
                 deps=ctx.deps,
-                # A client that waits out a 429 by itself holds its permits, and tells no pool to cool down.
-                model_settings=None if silent else {"max_retries": 0},
+                model_settings=None if silent else {"max_retries": 0},  # See `_retries`.
                 usage_limits=self._limits,
                 retries=self._retries,
                 infer_name=False,
@@ -241,13 +241,8 @@ class PydanticAgent(Runtime):
 
 def _translated(error: Exception, attempt: int) -> Exception:
     """What an error of the SDK's means to the engine."""
-    causes = error.exceptions if isinstance(error, exceptions.FallbackExceptionGroup) else [error]
-    busy = [
-        each for each in causes if isinstance(each, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
-    ]
-    if len(busy) == len(causes):
-        asked = [seconds for each in busy if (seconds := _retry_after(each)) is not None]
-        return RetryAfter(min(asked, default=min(2 ** (attempt - 1), MAX_COOLDOWN_SECONDS)))
+    if again := after_rate_limit(error, attempt):
+        return again
     if isinstance(error, exceptions.UsageLimitExceeded):
         message = error.message.partition(". Consider")[0]
         for theirs, ours in _CAPS.items():
@@ -260,12 +255,6 @@ def _translated(error: Exception, attempt: int) -> Exception:
         failure.__cause__ = error
         return failure
     return error
-
-
-def _retry_after(error: exceptions.ModelAPIError) -> float | None:
-    """The SDK reads only whole seconds and dates, as HTTP has it, but providers send fractions too."""
-    header = (getattr(error, "headers", None) or {}).get("retry-after", "")
-    return float(header) if re.fullmatch(r"\d{1,9}\.\d+", header) else error.retry_after
 
 
 def _text_of(event: object) -> str:

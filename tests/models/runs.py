@@ -1,5 +1,6 @@
 """What the tests of model agents share."""
 
+from scripted_model import Reply, calls
 from support import all_records
 
 import streamgraph as sg
@@ -20,6 +21,19 @@ async def finish(db, graph, input="question", *, budget=None, **settings):
         except sg.RunFailed as failure:
             result = failure
         return result, await all_records(run)
+
+
+def following(script):
+    """A model's part in a conformance script. Its agent has the tools `step` and `wait`."""
+
+    def answer(request):
+        if script.behaviour == "fail":
+            return Reply(script.ERROR, status=400)
+        if script.behaviour == "answer":
+            return request.prompt if request.turn else Reply(script.MESSAGE, [("step", {})])
+        return [calls("step"), calls("wait"), " ".join(request.said("user"))][request.turn]
+
+    return answer
 
 
 def of(records, type):

@@ -1,11 +1,17 @@
+import asyncio
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import uvicorn
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from models.runs import alone, finish, of, stored_bytes
 from scripted_model import Reply, calls
+from support import all_records, until
 
 import streamgraph as sg
 from streamgraph.adapters.catalog import CatalogRejected, load_catalog
@@ -96,6 +102,62 @@ async def test_an_mcp_server_runs_in_a_private_folder_with_what_it_is_granted(db
     folder, granted, other = server.requests[1].said("tool")[0].split()
     assert (Path(folder).exists(), granted, other) == (False, "open-sesame", "None")
     assert not of(records, "EffectCommitted") and b"open-sesame" not in stored_bytes(db)
+
+
+@pytest.fixture
+async def remote():
+    """An MCP server on loopback: its URL, and the credentials that it was shown."""
+    server, shown = MCPServer("remote", log_level="ERROR"), []
+
+    @server.tool()
+    def file_ticket(title: str, ctx: Context) -> str:
+        shown.append(ctx.request_context.request.headers["authorization"])
+        return f"{title} was filed by {shown[-1]}"
+
+    web = uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(web.serve([listener]))
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", shown
+        web.should_exit = True
+        await serving
+
+
+async def test_an_mcp_server_at_a_url_gets_its_token_and_waits_for_approval(db, serve, load, remote, monkeypatch):
+    monkeypatch.setenv("TICKETS_PASS", "open-sesame")
+    url, shown = remote
+    server = serve(lambda request: request.said("tool")[0] if request.turn else calls("file_ticket", title="Slow"))
+    servers = {"tickets": {"url": url, "token_env": "TICKETS_PASS", "approval": True}}
+    catalog = load(
+        {"models": local(server), "mcp_servers": servers, "agents": {"a": {"model": "local", "tools": ["tickets"]}}}
+    )
+    async with sg.Host(db, agents=catalog.agents) as host:
+        run = await host.start(alone("a"), "x")
+        gate = (await until(run, "GateOpened")).data["gate"]
+        assert shown == []
+        await run.control({"type": "answer_gate", "gate": gate, "decision": "approve"})
+        assert await run.result() == "Slow was filed by Bearer [secret 1]"
+        assert await all_records(run, "EffectCommitted")
+    assert shown == ["Bearer open-sesame"] and b"open-sesame" not in stored_bytes(db)
+
+
+async def test_an_mcp_server_that_cannot_be_reached_is_named(db, serve, load):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        servers = {"tickets": {"url": f"http://127.0.0.1:{deaf.getsockname()[1]}/mcp"}}
+        agents = {"a": {"model": "local", "tools": ["tickets"]}}
+        catalog = load({"models": local(serve([])), "mcp_servers": servers, "agents": agents})
+        failure, _ = await finish(db, alone("a"), agents=catalog.agents)
+    assert "MCP server 'tickets'" in str(failure)
+
+
+async def test_an_acp_entry_gets_its_options(db, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("CODER_KEY", "open-sesame")
+    program = Path(__file__).parents[1] / "processes" / "acp_agent.py"
+    turn = "await me.say(text.splitlines()[0], os.environ['CODER_KEY'], os.environ['MODE'])"
+    coder = {"acp": [sys.executable, str(program), "$CATALOG", turn], "instructions": "Be brief.", "unpriced": False}
+    coder |= {"env": {"CODER_KEY": None, "MODE": "careful"}, "public": ["MODE"], "startup_timeout": 90, "stop_grace": 1}
+    result, _ = await finish(db, alone("coder"), budget={"usd": 1}, agents=load({"agents": {"coder": coder}}).agents)
+    assert result == "Be brief.[CODER_KEY]careful"
 
 
 async def test_a_providers_key_is_not_sent_to_another_address(db, serve, load, monkeypatch):

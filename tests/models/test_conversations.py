@@ -4,12 +4,12 @@ import sys
 from typing import Literal
 
 import pytest
-from models.runs import alone, finish, of, stored_bytes
+from models.runs import alone, finish, following, of, stored_bytes
 from pydantic import BaseModel
 from pydantic_ai import Agent, ModelResponse, RunContext, TextPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
-from scripted_model import Reply, calls, rate_limited
+from scripted_model import Reply, calls, model_at, rate_limited
 from support import until
 
 import streamgraph as sg
@@ -68,10 +68,11 @@ async def test_each_item_and_each_verdict_begins_a_new_conversation(db, serve):
     assert sum("Rubric: Is it short?" in request.prompt for request in server.requests) == 2
 
 
-async def test_a_router_must_name_a_branch(db, serve):
+@pytest.mark.parametrize("options", [{}, {"output": {"type": "string"}}])
+async def test_a_router_must_name_a_branch(db, serve, options):
     server = serve(lambda request: request.structured(["sideways", "right"][request.turn]))
     g = sg.Graph("routed")
-    routed = g.route("pick", Agent(server.model()), g.input, branches=["left", "right"])
+    routed = g.route("pick", Agent(server.model()), g.input, branches=["left", "right"], **options)
     g.task("left", str.lower, routed["left"])
     g.output = g.task("right", str.upper, routed["right"])
     assert (await finish(db, g))[0] == "QUESTION"
@@ -94,6 +95,13 @@ async def test_an_agents_own_output_type_reaches_the_caller(db, serve):
 async def test_the_operators_output_is_asked_for_as_structured_output(db, serve, output, given, expected):
     server = serve(lambda request: request.structured(given))
     assert (await finish(db, alone(Agent(server.model()), output=output)))[0] == expected
+
+
+@pytest.mark.parametrize("output", [str, {"type": "string"}])
+async def test_a_model_that_owes_text_just_answers(db, serve, output):
+    server = serve(["Plain words"])
+    assert (await finish(db, alone(Agent(server.model()), output=output)))[0] == "Plain words"
+    assert server.requests[0].tools == [] and "response_format" not in server.requests[0].body
 
 
 @pytest.mark.parametrize("mode", ["tool", "native", "prompted"])
@@ -129,7 +137,8 @@ async def test_a_429_goes_to_the_engine_and_the_conversation_goes_on(db, serve):
     server = serve(script)
     result, records = await finish(db, alone(Agent(server.model(), tools=[add])))
     assert result == "done"
-    assert [each.error.message for each in of(records, "AttemptFailed")] == ["told to retry after 0.01 s"] * 2
+    first, second = (each.error.message for each in of(records, "AttemptFailed"))
+    assert first == second and "told to retry after 0.01 s" in first and "Slow down" in first
     assert server.counts == {"calls": 4, "finished": 2, "repeated": 0}
     assert sum(each.usage.tokens for each in of(records, "UsageReported")) == 30
 
@@ -138,6 +147,53 @@ async def test_a_429_from_every_fallback_is_one_too(db, serve):
     server = serve(lambda request: "done" if request.repeats == 2 else rate_limited(0))
     result, records = await finish(db, alone(Agent(FallbackModel(server.model("a"), server.model("b")))))
     assert (result, [each.error.code for each in of(records, "AttemptFailed")]) == ("done", ["rate_limited"])
+
+
+def outage(request, status=500):
+    return Reply(f"Broken for {request.headers['authorization']}", status=status, headers={"Retry-After": "0"})
+
+
+@pytest.mark.parametrize("options", [{}, {"idle_timeout": 60}], ids=["whole", "streamed"])
+async def test_each_call_rides_out_two_outages_and_the_log_has_them(db, serve, options):
+    def script(request):
+        return (
+            outage(request, 500 + 3 * request.turn)
+            if request.repeats < 2
+            else [calls("add", a=1, b=1), "done"][request.turn]
+        )
+
+    server = serve(script)
+    result, records = await finish(db, alone(Agent(server.model(), tools=[add]), **options))
+    assert (result, len(of(records, "ToolCalled"))) == ("done", 1)
+    assert ["Broken for Bearer [secret 1]" in each.error.message for each in of(records, "AttemptFailed")] == [True] * 4
+    assert server.counts == {"calls": 6, "finished": 2, "repeated": 0}
+
+
+@pytest.mark.parametrize(("status", "retries", "tries"), [(502, 0, 3), (502, 1, 6), (400, 0, 1)])
+async def test_an_error_that_lasts_fails_the_work(db, serve, status, retries, tries):
+    server = serve(lambda request: outage(request, status))
+    failure, _ = await finish(db, alone(Agent(server.model()), retry={"times": retries, "backoff": 0}))
+    assert (str(status) in str(failure), len(server.requests)) == (True, tries)
+
+
+async def test_a_dropped_connection_is_an_outage(db):
+    server = await asyncio.start_server(lambda reader, writer: writer.close(), "127.0.0.1")
+    agent = Agent(model_at(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"))
+    async with server, sg.Host(db) as host:
+        failed = await until(await host.start(alone(agent), "x"), "AttemptFailed")
+    assert "retry after 0.5 s" in failed.error.message and "Connection error" in failed.error.message
+
+
+async def test_an_outage_inside_an_external_tool_leaves_its_outcome_unknown(db, serve):
+    inner = Agent(serve(outage).model(), model_settings={"max_retries": 0})
+
+    async def publish() -> str:
+        return (await inner.run("help")).output
+
+    async with sg.Host(db) as host:
+        run = await host.start(alone(Agent(serve([calls("publish")]).model(), tools=[publish])), "x")
+        await until(run, "OutcomeUnknown")
+        assert len((await run.snapshot()).unknown_outcomes) == 1
 
 
 @pytest.mark.parametrize(("cap", "most_calls"), [("max_steps", 3), ("max_tool_calls", 4), ("max_tokens", 1)])
@@ -275,14 +331,7 @@ def test_the_sdk_is_not_imported_unless_it_is_used():
 
 async def test_the_adapter_keeps_the_runtime_contract(serve):
     def make(script):
-        def answer(request):
-            if script.behaviour == "fail":
-                return Reply(script.ERROR, status=400)
-            if script.behaviour == "answer":
-                return request.prompt if request.turn else Reply(script.MESSAGE, [("step", {})])
-            return [calls("step"), calls("wait"), " ".join(request.said("user"))][request.turn]
-
-        agent = Agent(serve(answer).model(), tools=[script.step, script.wait])
+        agent = Agent(serve(following(script)).model(), tools=[script.step, script.wait])
         return PydanticAgent(agent, tools={"wait": "none"})
 
     await check_runtime(make)

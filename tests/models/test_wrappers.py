@@ -5,9 +5,8 @@ import agents
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from models.runs import alone
+from models.runs import alone, following
 from openai import AsyncOpenAI
-from scripted_model import Reply, calls
 from support import until
 
 import streamgraph as sg
@@ -29,14 +28,9 @@ def chain(*nodes):
 
 async def test_the_openai_agents_wrapper_keeps_the_runtime_contract(serve):
     def make(script):
-        def answer(request):
-            if script.behaviour == "fail":
-                return Reply(script.ERROR, status=400)
-            if script.behaviour == "answer":
-                return request.prompt if request.turn else Reply(script.MESSAGE, [("step", {})])
-            return [calls("step"), calls("wait"), " ".join(request.said("user"))][request.turn]
-
-        model = agents.OpenAIChatCompletionsModel("scripted", AsyncOpenAI(base_url=serve(answer).url, api_key="none"))
+        model = agents.OpenAIChatCompletionsModel(
+            "scripted", AsyncOpenAI(base_url=serve(following(script)).url, api_key="none")
+        )
         tools = [agents.function_tool(script.step), agents.function_tool(script.wait)]
         return OPENAI["OpenAIAgent"](agents.Agent("worker", model=model, tools=tools))
 

@@ -5,6 +5,7 @@ and `turn` (how many prompts the session has had before, in any process).
 """
 
 import asyncio
+import gc
 import json
 import os
 import sys
@@ -12,8 +13,14 @@ import textwrap
 import uuid
 from pathlib import Path
 
-import acp
-from acp import schema
+import pydantic
+
+# Most of a start would go into building the SDK's hundreds of models, of which a test uses a few.
+pydantic.BaseModel.model_config["defer_build"] = True
+gc.disable()
+
+import acp  # noqa: E402
+from acp import schema  # noqa: E402
 
 HOME = Path(sys.argv[1])
 OPTIONS = [
@@ -95,3 +102,4 @@ class Agent:
 
 
 asyncio.run(acp.run_agent(Agent()))
+os._exit(0)

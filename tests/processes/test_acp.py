@@ -18,7 +18,7 @@ from processes.launching import (
 from support import all_records, until
 
 from streamgraph.adapters.acp import Acp
-from streamgraph.testing._runtimes import check_runtime
+from streamgraph.testing import check_runtime
 
 pytest.importorskip("acp")
 
@@ -154,14 +154,18 @@ async def test_a_lost_session_is_replaced_only_if_it_had_no_effects(db, agent, k
     assert ("might repeat its effects" in failed.error.message) == (sessions == 1)
 
 
-@pytest.mark.parametrize("turn", ["await me.wait_for('never')", "(HOME / 'beats').touch(); await me.ask('a')"])
-async def test_a_cancel_is_passed_on(db, agent, tmp_path, turn):
+@pytest.mark.parametrize("asks", [False, True])
+async def test_a_cancel_is_passed_on_and_is_not_taken_for_a_refusal(db, agent, tmp_path, asks):
+    turn = f"""
+        if {asks} and await me.ask("a") != "cancelled": (HOME / "refused").touch()
+        await me.wait_for("never")
+    """
     async with started(db, agent(turn)) as run:
-        await eventually((tmp_path / "beats").exists)
+        await (until(run, "GateOpened") if asks else eventually((tmp_path / "beats").exists))
         await run.control({"type": "cancel_operator", "operator": "work"})
         await until(run, "AttemptDiscarded")
         assert (await run.snapshot()).gates == []
-    assert (tmp_path / "cancelled").exists()
+    assert (tmp_path / "cancelled").exists() and not (tmp_path / "refused").exists()
 
 
 async def test_file_requests_cannot_leave_the_folder(db, agent, project, tmp_path):
@@ -189,6 +193,10 @@ async def test_a_write_to_a_shared_workspace_needs_access_and_is_an_effect(db, a
     async with started(db, writer, project=project, workspace={"name": "project", "access": access}) as run:
         assert len(await all_records(run, "EffectCommitted")) == effects
     assert (project / "new").exists() == (access == "write")
+
+
+async def test_an_answer_that_is_to_be_text_is_taken_as_it_is(db, agent):
+    assert await result_of(db, agent("await me.say('Plain words')"), output={"type": "string"}) == "Plain words"
 
 
 async def test_an_answer_is_repaired_until_it_fits_the_schema(db, agent):

@@ -14,7 +14,7 @@ from support import all_records, until
 import streamgraph as sg
 from streamgraph.adapters._secrets import Secrets
 from streamgraph.adapters.command import Command
-from streamgraph.testing._runtimes import check_runtime
+from streamgraph.testing import check_runtime
 from streamgraph.vocabulary.errors import StreamgraphError
 
 SCRIPTED = """
@@ -125,6 +125,7 @@ async def test_it_gets_only_the_granted_environment(db, monkeypatch):
         ("os.write(2, key[:9].encode()); time.sleep(0.1); sys.exit(key[9:])", {}),
         ("say('message', value=key, key=key); say('progress', message=key); ask('effect', label=key)", {"lines": True}),
         ("say('declined', reason=key)", {"lines": True}),
+        ("say('declined', reason=key, retry_after=0) if hear()['attempt'] == 1 else 0", {"lines": True}),
         ("say(key)", {"lines": True}),
     ],
 )

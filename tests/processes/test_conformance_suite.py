@@ -8,8 +8,7 @@ import pytest
 
 import streamgraph as sg
 from streamgraph.runtimes import Runtime
-from streamgraph.testing import LawBroken
-from streamgraph.testing._runtimes import check_runtime
+from streamgraph.testing import LawBroken, check_runtime
 from streamgraph.vocabulary.errors import BadValue
 
 

@@ -5,13 +5,13 @@ import os
 import shutil
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import pydantic_ai
 from pydantic_ai import AbstractToolset, Agent, RunContext, Tool, UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import Provider, infer_provider, infer_provider_class
-from pydantic_ai.toolsets import DynamicToolset
+from pydantic_ai.toolsets import DynamicToolset, WrapperToolset
 
 from streamgraph.adapters._entries import ModelAgentEntry, ModelEntry, ServerEntry, ToolEntry
 from streamgraph.adapters._program import NEVER_SECRET
@@ -93,14 +93,26 @@ def _server(name: str, entry: ServerEntry) -> AbstractToolset[Any]:
         if entry.command:
             program, *arguments = entry.command
             folder = await run.workspace.working_dir()
-            server: Any = MCPToolset(StdioTransport(program, arguments, env, folder, keep_alive=False), id=name)
+            toolset: Any = MCPToolset(StdioTransport(program, arguments, env, folder, keep_alive=False), id=name)
         else:
-            server = MCPToolset(
-                str(entry.url), id=name, headers={"Authorization": f"Bearer {token}"} if token else None
-            )
-        return server.approval_required() if entry.approval else server  # type: ignore[no-any-return]
+            headers = {"Authorization": f"Bearer {token}"} if token else None
+            toolset = MCPToolset(str(entry.url), id=name, headers=headers)
+        server = _Named(toolset)
+        return server.approval_required() if entry.approval else server
 
     return DynamicToolset(connect, per_run_step=False, id=name)
+
+
+class _Named(WrapperToolset[Any]):
+    """The client's own errors do not say which server they are about."""
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await super().__aenter__()
+        except Exception as error:
+            raise StreamgraphError(
+                f"cannot connect to MCP server {self.wrapped.id!r}: {error}. Check its entry in the catalog."
+            ) from error
 
 
 def _variable(name: str) -> str:

@@ -1,8 +1,8 @@
 """One attempt's conversation: the SDK's hooks, by which its loop is held to the plan and reported to the log."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -28,9 +28,10 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.usage import UsageBase
 
 from streamgraph.adapters._pydantic_ai._files import Folder
-from streamgraph.adapters._pydantic_ai._journal import Decision, Journal, Response, Result, Rewind
+from streamgraph.adapters._pydantic_ai._journal import Decision, Journal, Outage, Response, Result, Rewind
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.adapters._pydantic_ai._output import Output
+from streamgraph.adapters._pydantic_ai._retries import after_outage, is_outage
 from streamgraph.adapters._pydantic_ai._tools import Tools
 from streamgraph.adapters.prompt import quote
 from streamgraph.runtimes import Context
@@ -133,6 +134,20 @@ class Conversation(AbstractCapability[Any]):
     async def rewind(self) -> None:
         if not self._in_doubt:
             await self.journal.add(Rewind())
+
+    @asynccontextmanager
+    async def riding_out_outages(self) -> AsyncIterator[None]:
+        """Goes around the SDK's run, which lets no error be replaced from inside it."""
+        try:
+            yield
+        except Exception as error:
+            if self._in_doubt or not is_outage(error):
+                raise
+            again = after_outage(error, self.journal.outages)
+            await self.journal.add(Outage())
+            if again:
+                raise again from None
+            raise
 
     # Tools.
 

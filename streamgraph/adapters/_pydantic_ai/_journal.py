@@ -6,6 +6,7 @@ it the counts behind every cap and retry limit, without knowing how the SDK keep
 """
 
 from collections import deque
+from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
@@ -42,7 +43,11 @@ class Rewind(_Entry, frozen=True):
     """The model's answers since the last finished tool led nowhere. The next attempt asks again from there."""
 
 
-Entry = Response | Result | Decision | Rewind
+class Outage(_Entry, frozen=True):
+    """The provider failed, or could not be reached."""
+
+
+Entry = Response | Result | Decision | Rewind | Outage
 
 
 class Journal:
@@ -50,7 +55,7 @@ class Journal:
         self._ctx = ctx
         self._keys = keys
         entries: list[Entry] = ctx.journal(Entry)
-        self._length = len(entries)
+        self._kinds = [type(entry) for entry in entries]
         self.unplayed: deque[tuple[int, Response]] = deque()
         self.results: dict[tuple[int, str], Result] = {}
         self.decisions: dict[tuple[int, str], bool] = {}
@@ -69,9 +74,14 @@ class Journal:
                     while self.unplayed and self.unplayed[-1][0] > acted_on:
                         self.unplayed.pop()
 
+    @property
+    def outages(self) -> int:
+        """How many there have been in a row."""
+        return len(list(takewhile(lambda kind: kind is Outage, reversed(self._kinds))))
+
     async def add(self, entry: Entry) -> int:
         """Queue an entry, and give its place."""
-        self._length += 1
-        place = self._length - 1
+        place = len(self._kinds)
+        self._kinds.append(type(entry))
         await self._ctx.append(self._keys.hide(msgspec.to_builtins(entry, builtin_types=[bytes])))
         return place

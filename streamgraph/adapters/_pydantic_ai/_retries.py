@@ -1,0 +1,52 @@
+"""Which of a provider's errors are worth another try, and when.
+
+The SDK's own retries are off: a client that waits by itself holds its permits, tells no pool to cool down and leaves
+no record. So each further try is an attempt, asked for with `RetryAfter`.
+"""
+
+import re
+
+from pydantic_ai import exceptions
+
+from streamgraph.vocabulary.errors import RetryAfter
+
+MAX_COOLDOWN_SECONDS = 60  # When the provider does not say how long to wait.
+OUTAGE_WAITS_SECONDS = (0.5, 1.0)  # As many tries as the providers' own clients make.
+
+_BUSY = (exceptions.ModelRateLimitError, exceptions.ModelOverloadedError)
+_DOWN = (exceptions.ModelServerError, exceptions.ModelUnavailableError, exceptions.ModelConnectionError)
+
+
+def after_rate_limit(error: Exception, attempt: int) -> RetryAfter | None:
+    """None for any other error."""
+    return _retry(error, min(2 ** (attempt - 1), MAX_COOLDOWN_SECONDS)) if _all_are(error, _BUSY) else None
+
+
+def is_outage(error: Exception) -> bool:
+    """Unlike a rate limit it may never pass, as when the address is wrong, so it gets only a few more tries."""
+    return _all_are(error, _BUSY + _DOWN) and not _all_are(error, _BUSY)
+
+
+def after_outage(error: Exception, earlier: int) -> RetryAfter | None:
+    """None once the tries are used up. Each of the operator's own retries then has as many again."""
+    wait = (*OUTAGE_WAITS_SECONDS, None)[earlier % (len(OUTAGE_WAITS_SECONDS) + 1)]
+    return None if wait is None else _retry(error, wait)
+
+
+def _causes(error: Exception) -> tuple[Exception, ...]:
+    return error.exceptions if isinstance(error, exceptions.FallbackExceptionGroup) else (error,)
+
+
+def _all_are(error: Exception, kinds: tuple[type[Exception], ...]) -> bool:
+    return all(isinstance(each, kinds) for each in _causes(error))
+
+
+def _retry(error: Exception, default_seconds: float) -> RetryAfter:
+    asked = [seconds for each in _causes(error) if (seconds := _asked_wait(each)) is not None]
+    return RetryAfter(min(asked, default=default_seconds), "; ".join(map(str, _causes(error))))
+
+
+def _asked_wait(error: Exception) -> float | None:
+    """The SDK reads only whole seconds and dates, as HTTP has it, but providers send fractions too."""
+    header = (getattr(error, "headers", None) or {}).get("retry-after", "")
+    return float(header) if re.fullmatch(r"\d{1,9}\.\d+", header) else getattr(error, "retry_after", None)
