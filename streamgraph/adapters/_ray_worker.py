@@ -1,0 +1,144 @@
+"""One attempt as a Ray worker sees it. Its context has no logic: it puts each call to the real one, on the host.
+
+Values go home as data, as they would to the log. As pickles they would bring along the classes that a script defines,
+and loading those would overwrite the host's own.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import io
+import pickle
+import traceback
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import msgspec
+from ray import cloudpickle
+
+from streamgraph.runtimes import Context
+from streamgraph.values import decoder, encode
+from streamgraph.vocabulary.errors import Fenced, StreamgraphError
+
+# A function keeps its globals, such as a loaded model, for as long as its worker lives.
+_load = lru_cache(maxsize=64)(pickle.loads)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
+            if issubclass(obj, msgspec.Struct):  # It would arrive without its fields.
+                raise pickle.PicklingError(f"the Struct {obj.__name__} must be in a module that the nodes can import")
+            # A script's class is sent with its attributes, and msgspec leaves one on it that has no pickle.
+            reduced[2][0].pop("__msgspec_cache__", None)
+        return reduced
+
+
+def dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)  # type: ignore[no-untyped-call]
+    return file.getvalue()
+
+
+class RemoteError(Exception):
+    """An agent's exception on its way home: its summary, its traceback, and its pickle.
+
+    Left to Ray, some would be taken for the death of the worker, and others would arrive without their message.
+    """
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RemoteError":
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = dumps(error)
+        summary, trace = traceback.format_exception_only(error), traceback.format_exception(error)
+        return cls("".join(summary).strip(), "".join(trace), pickled)
+
+    def original(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.args[2])
+        except Exception:  # Many classes cannot be rebuilt from their arguments, and the host may lack others.
+            error = RuntimeError(self.args[0])
+        return error
+
+    def __str__(self) -> str:
+        return f"\n{self.args[1]}"
+
+
+class RemoteContext:
+    """It has all that `Context` has. On the agent's own loop its calls are awaited, and anywhere else they block."""
+
+    def __init__(self, relay: Any, line: str, known: dict[str, Any]) -> None:
+        vars(self).update(known)
+        self._relay, self._line = relay, line
+        if not relay.begin.remote(line).future().result():
+            raise Fenced(f"attempt {self.attempt} of {self.operator!r} was cancelled before it began")
+        self._stop: Future[None] = relay.attend.remote(line).future()  # It is also done if the relay has died.
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self._stop.done()
+
+    @cached_property
+    def deps(self) -> Any:
+        raise StreamgraphError(f"the deps of {self.operator!r} stay on its host. To send them, give `send_deps=True`.")
+
+    def restore(self, type: Any = Any) -> Any:
+        state = self._call("restore")
+        return None if state is None else decoder(type)(encode(state), bytes)
+
+    def journal(self, type: Any = Any) -> Any:
+        return [decoder(type)(encode(entry), bytes) for entry in self._call("journal")]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        member = getattr(Context, name)
+        return partial(self._call, name) if inspect.isfunction(member) else self._call(name)
+
+    def _call(self, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+        on_loop = self._loop is not None and asyncio._get_running_loop() is self._loop
+        question = encode([name, arguments, keywords, not on_loop])
+        if on_loop and inspect.iscoroutinefunction(getattr(Context, name)):
+            return self._awaited(question)
+        # Not `ray.get`, which would give this task's CPUs to another while it waits.
+        return self._opened(self._relay.ask.remote(self._line, question).future().result())
+
+    async def _awaited(self, question: bytes) -> Any:
+        return self._opened(await self._relay.ask.remote(self._line, question))
+
+    def _opened(self, answer: bytes | None) -> Any:
+        if answer is None:
+            raise Fenced(f"attempt {self.attempt} of {self.operator!r} is over")
+        value, error = pickle.loads(answer)
+        if error:
+            raise error
+        return value
+
+    async def _until_stopped(self, work: Awaitable[Any]) -> Any:
+        loop = self._loop = asyncio.get_running_loop()
+        task = asyncio.ensure_future(work)
+
+        def cancel(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The work has ended, and its loop with it.
+                loop.call_soon_threadsafe(task.cancel)
+
+        self._stop.add_done_callback(cancel)
+        return await task
+
+
+def work(code: bytes, wants_context: bool, inputs: bytes, link: tuple[Any, str, dict[str, Any]] | None) -> bytes:
+    """The Ray task. Without a `link`, the function could neither report nor hear anything."""
+    try:
+        function, (arguments, keywords) = _load(code), pickle.loads(inputs)
+        ctx = link and RemoteContext(*link)
+        value = function(*[ctx] * wants_context, *arguments, **keywords)
+        if inspect.isawaitable(value):
+            value = asyncio.run(ctx._until_stopped(value) if ctx else asyncio.wait_for(value, None))
+        return encode(value)
+    except (Exception, asyncio.CancelledError, SystemExit) as error:
+        raise RemoteError.of(error) from None
