@@ -3,7 +3,9 @@
 One piece of work is one session, whose id is its runtime id. A later attempt loads that session and goes on.
 """
 
+import asyncio
 from hashlib import sha256
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Unpack
 
@@ -47,9 +49,9 @@ class Acp(Program):
         task = "\n\n".join(filter(None, [self._instructions, prompt_for(ctx, inputs)]))
         alias = _alias_for(ctx)
         async with self._child(ctx, alias) as child:
-            from streamgraph.adapters._acp_session import Session
-
-            session = Session(ctx, child, alias or str(child.folder), self._startup_timeout, self._stop_grace)
+            # The SDK takes most of a second to import, for which all other work would stand still.
+            module = await asyncio.to_thread(import_module, "streamgraph.adapters._acp_session")
+            session = module.Session(ctx, child, alias or str(child.folder), self._startup_timeout, self._stop_grace)
             return await session.run(task)
 
 

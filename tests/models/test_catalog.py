@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import uvicorn
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from models.runs import alone, finish, of, stored_bytes
+from processes.launching import eventually
 from scripted_model import Reply, calls
 from support import all_records, until
 
@@ -256,3 +258,26 @@ def test_the_manuals_catalog_loads(load):
     assert catalog.agents["researcher"].tools == ("tickets", "find_ticket", "dedent")
     assert catalog.agents["researcher"].tool_effects == {"tickets": "external"}
     assert list(catalog.roles) == ["planner", "classifier"]
+
+
+async def test_the_command_line_checks_runs_and_resumes_a_plan_with_its_catalog(load, tmp_path):
+    script = 'touch "$0/begun"; until [ -e "$0/go" ]; do sleep 0.02; done; wc -w'
+    count = {"command": ["sh", "-c", script, "$CATALOG"], "env": ["PATH"], "input": "text", "effect": "none"}
+    load({"agents": {"count": count}, "limits": {"counters": 1}})
+    for agent in ("count", "cuont"):
+        operator = {"name": "a", "kind": "task", "agent": agent, "inputs": ["input"], "needs": {"counters": 1}}
+        (tmp_path / f"{agent}.json").write_text(json.dumps({"name": "words", "output": "a", "operators": [operator]}))
+
+    def start(*words, cwd=tmp_path):
+        env = {**os.environ, "STREAMGRAPH_DB": str(tmp_path / "runs.db"), "TMPDIR": str(tmp_path)}
+        return subprocess.Popen([sys.executable, "-m", "streamgraph", *words], cwd=cwd, env=env, stdout=subprocess.PIPE)
+
+    with start("check", "cuont.json", "--catalog", "catalog.json") as check:
+        with start("run", "count.json", "one two", "--catalog", "catalog.json", "--id", "r") as first:
+            try:
+                await eventually((tmp_path / "begun").exists)
+            finally:
+                first.kill()
+        assert b"'count'" in check.communicate()[0] and check.returncode
+    (tmp_path / "go").touch()
+    assert start("resume", "r", cwd=tmp_path.parent).communicate()[0].strip() == b"2"
