@@ -66,6 +66,9 @@ async def opening(trial: Trial, records: int = 0, operators: int = 0) -> None:
         snapshot = await run.snapshot()
     expect(snapshot.position >= records, True)
     async with serving(trial.db) as address, chromium() as browser:
+        async with await browser.new_page() as listing:  # Or the browser's own start would be measured.
+            await listing.goto(f"{address}#token={TOKEN}")
+            await listing.wait_for_selector("td")
         page = await browser.new_page()
         await page.goto("about:blank")
         with trial.timed():

@@ -111,8 +111,13 @@ export function arrange(operators: Operator[], folded: Set<string>, sideways: bo
     sideways
       ? { x: node.x + side * node.width, y: node.y + node.height / 2 }
       : { x: node.x + node.width / 2, y: node.y + side * node.height };
+  const reach = (sideways ? NODE.width : NODE.height) / 2;
   const edges = [...links.values()].map((link) => {
-    const bends: Point[] = graph.edge(link.from.id, link.to.id)?.points.slice(2, -2).map(oriented) ?? [];
+    const points: Point[] = graph.edge(link.from.id, link.to.id)?.points.slice(1, -1).map(oriented) ?? [];
+    // It runs straight past each row of nodes, and bends only between rows.
+    const bends = points
+      .filter((point) => lastInRank.has(point[along]))
+      .flatMap((point) => [-reach, reach].map((by) => ({ ...point, [along]: point[along] + by })));
     const [start, end] = [port(link.from, 1), port(link.to, 0)];
     const last = bends.at(-1) ?? start;
     const middle = { x: (last.x + end.x) / 2, y: (last.y + end.y) / 2 };

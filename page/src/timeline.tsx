@@ -76,8 +76,8 @@ function Tracks({ of, seconds }: { of: Timeline; seconds: number }) {
             </span>
           ))}
         </span>
-        <span class="figure">Ran</span>
-        <span class="figure">Waited</span>
+        <span class="figure">Ran, in all</span>
+        <span class="figure">Waited, in all</span>
       </div>
       {tracks.shown.map((track) => (
         <a

@@ -23,9 +23,11 @@ from streamgraph.server._overview import listing_of
 from streamgraph.vocabulary.errors import StreamgraphError
 
 POLL_SECONDS = 0.02
+SECONDS_PER_LISTENER = 0.0006  # A crowd gets fewer and larger batches, which leaves the processor to the run.
 ROLL_CALL_POLLS = 25  # A coordinator's death leaves no mark in the store, so it has to be asked after.
 KEEP_ALIVE_SECONDS = 15
 BATCH = 200
+UNREADABLE = "the run can no longer be read; its snapshot says why"
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -69,16 +71,17 @@ class Feed:
                 if after is not None and after < head.position and not head.error:
                     end = min(after + BATCH, head.position)
                     try:
-                        yield await asyncio.shield(topic.batch(after, end))
-                    except StreamgraphError as error:
-                        yield _event("end", Head(after, error=str(error)))
+                        batch = await asyncio.shield(topic.batch(after, end))
+                    except StreamgraphError:
+                        yield _news(Head(after, error=UNREADABLE))
                         return
                     after = end
+                    yield batch + _news(told := head) if end == head.position and not head.ended else batch
                 elif head.ended or head.error:
-                    yield _event("end", head)
+                    yield _news(head)
                     return
                 elif head != told:
-                    yield _event("head", told := head)
+                    yield _news(told := head)
                 else:
                     try:
                         async with asyncio.timeout(KEEP_ALIVE_SECONDS):
@@ -114,10 +117,11 @@ class Feed:
                         topics[run].move(head)
                     for topic in topics.values() if self.closing() else ():
                         topic.moved.set()
-                    await asyncio.sleep(POLL_SECONDS)
-        except StreamgraphError as error:
+                    listeners = sum(topic.listeners for topic in topics.values())
+                    await asyncio.sleep(max(POLL_SECONDS, listeners * SECONDS_PER_LISTENER))
+        except StreamgraphError:
             for topic in self._topics.values():
-                topic.move(Head(error=str(error)))
+                topic.move(Head(error=UNREADABLE))
 
 
 def _heads(store: Store, known: dict[str, Head], roll_call: bool) -> dict[str, Head]:
@@ -131,7 +135,7 @@ def _head(store: Store, run: str, position: int) -> Head:
         for frame in store.frames(run, position):
             position = frame.first + frame.count - 1
     except StreamgraphError:
-        return Head(position, error=f"run {run!r} was deleted, or its log is damaged")
+        return Head(position, error=UNREADABLE)
     return Head(position, info.status, info.suspended, info.ended is not None)
 
 
@@ -139,6 +143,11 @@ def _batch(db: str | os.PathLike[str], run: str, after: int, end: int) -> bytes:
     with open_store(db) as store:
         history, records = History(run, store.blob, ()), islice(read_records(store, run, after), end - after)
         return b"".join(_event("record", entry_of(it, history).as_json(), str(it.position)) for it in records)
+
+
+@lru_cache(64)
+def _news(head: Head) -> bytes:
+    return _event("end" if head.ended or head.error else "head", head)
 
 
 def _event(name: str, data: object, id: str | None = None) -> bytes:
