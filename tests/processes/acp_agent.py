@@ -5,7 +5,6 @@ and `turn` (how many prompts the session has had before, in any process).
 """
 
 import asyncio
-import gc
 import json
 import os
 import sys
@@ -13,14 +12,8 @@ import textwrap
 import uuid
 from pathlib import Path
 
-import pydantic
-
-# Most of a start would go into building the SDK's hundreds of models, of which a test uses a few.
-pydantic.BaseModel.model_config["defer_build"] = True
-gc.disable()
-
-import acp  # noqa: E402
-from acp import schema  # noqa: E402
+import acp
+from acp import schema
 
 HOME = Path(sys.argv[1])
 OPTIONS = [
@@ -102,4 +95,3 @@ class Agent:
 
 
 asyncio.run(acp.run_agent(Agent()))
-os._exit(0)

@@ -1,7 +1,9 @@
 """The ACP adapter, against an agent on the real SDK."""
 
 import json
+import subprocess
 import sys
+import tempfile
 
 import pytest
 from processes.launching import (
@@ -38,13 +40,22 @@ SCRIPTED = {
 }
 
 
-def agent_in(home, turn, **options):
-    return Acp([sys.executable, HERE / "acp_agent.py", home, turn], name="coder", **options)
+def agent_in(home, turn, python=(sys.executable,), **options):
+    return Acp([*python, HERE / "acp_agent.py", home, turn], name="coder", **options)
+
+
+@pytest.fixture(scope="module")
+def warm_python():
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        words = [HERE / "warm.py", f"{folder}/socket"]
+        with subprocess.Popen([sys.executable, *words], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            server.stdout.readline()
+            yield [sys.executable, "-I", "-S", *words]
 
 
 @pytest.fixture
-def agent(tmp_path):
-    return lambda turn, **options: agent_in(tmp_path, turn, **options)
+def agent(tmp_path, warm_python):
+    return lambda turn, **options: agent_in(tmp_path, turn, warm_python, **options)
 
 
 @pytest.fixture
@@ -58,8 +69,10 @@ async def types_of(run, *wanted):
     return [record.type for record in await all_records(run) if record.type in wanted]
 
 
-async def test_it_conforms(temporary):
-    await check_runtime(lambda script: agent_in(script.folder, SCRIPTED[script.behaviour]))
+async def test_it_conforms(temporary, warm_python):
+    await check_runtime(lambda script: agent_in(script.folder, SCRIPTED[script.behaviour], warm_python))
+    # A fork is no child of the adapter's, so only a cold start shows that the adapter itself stops the work.
+    await check_runtime(lambda script: agent_in(script.folder, SCRIPTED[script.behaviour]), checks=["cancel"])
     await eventually(lambda: not list(temporary.iterdir()))
 
 
@@ -234,7 +247,7 @@ async def test_a_bad_turn_fails_clearly(db, agent, turn, message):
 )
 async def test_a_program_that_is_no_agent_fails_clearly(db, caplog, code, message):
     reply = "def reply(it): print(json.dumps({'jsonrpc': '2.0', 'id': hear()['id'], 'result': it}), flush=True)"
-    argv = [sys.executable, "-c", f"{PRELUDE}\n{reply}\n{code}\ntime.sleep(99)"]
+    argv = [sys.executable, "-I", "-S", "-c", f"{PRELUDE}\n{reply}\n{code}\ntime.sleep(99)"]
     agent = Acp(argv, name="it", startup_timeout=0.2 if code == "pass" else 60, stop_grace=0)
     assert message in await error_of(db, agent)
     assert caplog.records == []
