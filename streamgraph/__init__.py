@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from streamgraph.assistant import Answer, Assistant, ask, orchestrator
     from streamgraph.builder import Graph, Stream, load_plan
     from streamgraph.host import Host, Run
-    from streamgraph.projections import RecordView, Snapshot
+    from streamgraph.projections import RecordView, Snapshot, as_json
     from streamgraph.projections import open_runs as open
     from streamgraph.projections.importers import follow_recording, import_recording
     from streamgraph.runtimes import Agent, BlockingContext, Context, Runtime, agent
@@ -151,6 +151,7 @@ __all__ = [
     "Violation",
     "WorkspaceError",
     "agent",
+    "as_json",
     "ask",
     "field",
     "follow_recording",

@@ -35,7 +35,7 @@ class Coordinator:
     gone = False
     leaving = False  # Its suspension is on the way to the log.
     executes = True  # False while it is held only to apply controls, or is being parked.
-    tentative = False  # Its id may turn out to be taken, so it must not use up a pool's rates yet.
+    tentative = False  # It asks for no permits before its first commit.
     position = 0  # Of the last committed record.
     turns: Turns | None = None
 

@@ -124,6 +124,7 @@ class Custody:
             await self._park(info, obstacle)
             raise RunSuspended(f"run {run!r} is parked: {obstacle}")
         self._unfit.discard(run)
+        coordinator.tentative = True  # A stop may be waiting in its inbox.
         coordinator.begin(coordinator.kernel, info, facts.Resumed())
         await self.read_letters()
         await coordinator.flush()

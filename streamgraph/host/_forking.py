@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 from pydantic import ValidationError
 
 from streamgraph.admission import violations_of
-from streamgraph.builder import Graph
+from streamgraph.host._program import Source
 from streamgraph.replay import Changes
 from streamgraph.vocabulary.controls import Control, batch_adapter
 from streamgraph.vocabulary.errors import BadValue
@@ -19,7 +19,7 @@ class ForkOptions(TypedDict, total=False):
     """The last position to inherit; by default, all up to the parent's closing."""
     redo: Literal["failed"] | Sequence[str | tuple[str, str]]
     """What failed; or these operators, and items given as operator and key."""
-    graph: Graph[Any] | Plan | Mapping[str, Any] | None
+    graph: Source | None
     """Other code, or another plan. An operator whose agent, objective or schema changes is run again."""
     input: object
     results: Mapping[str | tuple[str, str], object]

@@ -1,17 +1,76 @@
 """A plan that is ready to run: admitted and encoded once, however many runs it then has."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
-from streamgraph.admission import admit
-from streamgraph.host._catalog import Annotations, Catalog
+from msgspec.structs import replace
+from pydantic import ValidationError
+
+from streamgraph.admission import admit, violations_of
+from streamgraph.builder import Graph, plan_from
+from streamgraph.host._catalog import Annotations, Catalog, grants_for
+from streamgraph.host._engine import Engine
 from streamgraph.log import RunInfo, Store
 from streamgraph.replay import started_with
-from streamgraph.values import Fetch, Ref, encode, fingerprint, plain, stow, validator
-from streamgraph.vocabulary.errors import BadValue, RunConflict, RunImported, Violation
+from streamgraph.values import Fetch, Ref, decoder, encode, fingerprint, plain, stow, validator
+from streamgraph.vocabulary.errors import BadValue, PlanRejected, RunConflict, RunImported, Violation
 from streamgraph.vocabulary.facts import Started
 from streamgraph.vocabulary.grants import Grants
-from streamgraph.vocabulary.plans import Plan
+from streamgraph.vocabulary.plans import UNNAMED, Budget, Plan
+
+Source = Graph[Any] | Plan | Mapping[str, Any] | os.PathLike[str] | str
+
+MAX_PROGRAMS = 32
+LARGE_PLAN = 2000  # Operators, from which admission leaves the event loop.
+
+
+def plan_of(source: Source) -> Plan:
+    return source.plan() if isinstance(source, Graph) else plan_from(source)
+
+
+class Programs:
+    """The code that a host has, and the plans that it has lately admitted."""
+
+    def __init__(self, catalog: Catalog, graphs: Iterable[Source]) -> None:
+        self._catalog = catalog
+        self._recent: OrderedDict[tuple[object, ...], Program] = OrderedDict()
+        self.graphs: dict[str, Catalog] = {}
+        for graph in graphs:  # Old and new versions may share a name. Their agents are pooled, and the later wins.
+            if (name := plan_of(graph).name) == UNNAMED:
+                raise BadValue("give each of a host's `graphs` a name, since that is how it knows their runs")
+            known = self.graphs.get(name, catalog)
+            self.graphs[name] = known.with_graph(graph) if isinstance(graph, Graph) else known
+
+    def catalog_for(self, name: str, source: Source | None = None) -> Catalog:
+        """For a run of the graph with this name, or with code that the caller gives."""
+        return self._catalog.with_graph(source) if isinstance(source, Graph) else self.graphs.get(name, self._catalog)
+
+    async def prepared(
+        self, engine: Engine, source: Source, budget: object, context: tuple[str, ...], author: Literal["user", "model"]
+    ) -> "Program":
+        plan = plan_of(source)
+        try:
+            terms = None if budget is None else Budget.model_validate(budget).as_data()
+        except ValidationError as error:
+            raise PlanRejected([replace(each, path=f"budget.{each.path}") for each in violations_of(error)]) from None
+        identity = id(plan) if isinstance(source, Graph | Plan) else plan.model_dump_json()
+        key = (identity, isinstance(source, Graph), repr(terms), context, author)
+
+        def prepare() -> Program:
+            catalog = self._catalog.with_graph(source) if isinstance(source, Graph) else self._catalog
+            grants = grants_for(catalog.agents, engine.scheduler.limits, engine.workspaces)
+            return Program(plan, catalog, replace(grants, context=context, budget=terms, author=author))
+
+        if key not in self._recent:
+            self._recent[key] = prepare() if len(plan.operators) < LARGE_PLAN else await engine.threads.call(prepare)
+            if len(self._recent) > MAX_PROGRAMS:
+                self._recent.popitem(last=False)
+        return self._recent[key]
+
+    def forget(self) -> None:
+        self._recent.clear()
 
 
 class Program:
@@ -42,8 +101,8 @@ class Program:
         return Started(self._plan, self._grants, value, stow(encode(dict(context)), blobs), nonce, self._kinds)
 
 
-def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) -> None:
-    """Refuse to reuse an id for another plan or input. Code may differ."""
+def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) -> Grants:
+    """Refuse to reuse an id for another plan or input, though code may differ. Give what the first start granted."""
     run = info.id
     if (stored := store.info(run)).imported:
         raise RunImported(run)
@@ -61,6 +120,8 @@ def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) ->
     if places:
         messages = {path: f"run {run!r} exists, and was started with {what}" for path, what in places.items()}
         raise RunConflict([Violation("id_in_use", path, message, fix) for path, message in messages.items()])
+    grants: Grants = decoder(Grants)(old.grants, store.blob)
+    return grants
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

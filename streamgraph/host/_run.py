@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from streamgraph.admission import parse_plan
 from streamgraph.host import _letters
+from streamgraph.host._arguments import actor_of, check_position
 from streamgraph.host._catalog import Annotations, Catalog
 from streamgraph.host._engine import Engine
 from streamgraph.log import RunInfo, Store
 from streamgraph.projections import RecordView, RunProjection, Snapshot, outcome_of, read_records, result_of
 from streamgraph.values import NOTHING, decoder, storable
 from streamgraph.vocabulary.errors import BadValue, RunImported, RunSuspended, StreamgraphError
-from streamgraph.vocabulary.outcomes import USER, Actor, Delta, Outcome, Receipt
+from streamgraph.vocabulary.outcomes import Actor, Delta, Outcome, Receipt
 from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, decode_records
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Run(Generic[T]):
 
         If a control starts a new generation, its outcomes follow those of the old one.
         """
-        _check_position(after)
+        check_position(after)
         annotations, now = await self._current_annotations(), await self.snapshot()
         if operator not in annotations:
             raise StreamgraphError(f"run {self.id!r} has no operator {operator!r}")
@@ -137,7 +138,7 @@ class Run(Generic[T]):
         if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY):
             raise BadValue(f"a control's key must be text of 1 to {MAX_KEY} characters, but is {key!r:.80}")
         key = uuid.uuid4().hex if key is None else storable(key)
-        body = _letters.written(control, key, _actor(actor))
+        body = _letters.written(control, key, actor_of(actor))
         coordinator = engine.coordinators.get(self.id)
         if coordinator and coordinator.executes and coordinator.position:
             if key not in coordinator.kernel.receipts:
@@ -196,7 +197,7 @@ class Run(Generic[T]):
 
     async def _pages(self, after: int) -> AsyncIterator[list[Record]]:
         engine = self._engine
-        _check_position(after)
+        check_position(after)
         while True:
             coordinator, news = engine.coordinators.get(self.id), engine.listen(self.id)
             try:
@@ -253,25 +254,6 @@ class Run(Generic[T]):
         return Annotations(self._catalog, parse_plan(await self.plan()).operators)
 
 
-def _check_position(after: object) -> None:
-    if type(after) is not int or after < 0:
-        raise BadValue(f"`after` must be a log position, 0 or more, but is {after!r:.80}")
-
-
-def _actor(actor: Actor | str | None) -> Actor:
-    if isinstance(actor, str):
-        actor = Actor("supervisor") if actor == "supervisor" else Actor("user", None if actor == "user" else actor)
-    actor = actor or USER
-    if not isinstance(actor, Actor) or actor.kind not in ("user", "supervisor"):
-        raise BadValue(f"a control comes from a user or the supervisor, not from {actor!r:.80}")
-    return Actor(actor.kind, actor.name and storable(str(actor.name))[:MAX_KEY])
-
-
-def _references(record: Record) -> list[bytes | None]:
-    values = (control.get("value") for control in (record.data or {}).get("controls", ()))
-    return [record.value, *(value for value in values if isinstance(value, bytes))]
-
-
 def _page(store: Store, run: str, after: int) -> tuple[RunInfo, list[Record]]:
     info, page = store.info(run), []
     for frame in store.frames(run, after):  # Whole frames, or a large one would be decoded once for each page.
@@ -284,3 +266,8 @@ def _page(store: Store, run: str, after: int) -> tuple[RunInfo, list[Record]]:
 def _last_record(store: Store, run: str) -> Record:
     (frame,) = deque(store.frames(run), maxlen=1)
     return decode_records(frame.records)[-1]
+
+
+def _references(record: Record) -> list[bytes | None]:
+    values = (control.get("value") for control in (record.data or {}).get("controls", ()))
+    return [record.value, *(value for value in values if isinstance(value, bytes))]

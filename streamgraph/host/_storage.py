@@ -24,6 +24,7 @@ from streamgraph.values import Fetch, Ref, pointers
 from streamgraph.vocabulary.errors import LeaseLost, StoreAway, StoreError
 
 T = TypeVar("T")
+Done = Callable[[Any, BaseException | None], None]
 
 logger = logging.getLogger("streamgraph")
 
@@ -72,21 +73,21 @@ class Storage:
         """From then on, a server that is away is an error."""
         self._patient_until = time.monotonic() + seconds
 
-    def commit(self, appends: Sequence[Append], done: Callable[[Any, BaseException | None], None]) -> None:
+    def commit(self, appends: Sequence[Append], done: Done) -> None:
         """Call `done` with the refused runs or an error. It is told of success only at a moment when it may act."""
-        host, everything = self.host, {append.run for append in appends}
+        host, runs = self.host, {append.run for append in appends}
+        deliver = partial(self._deliver, host, runs, done)
+        self.submit(lambda store: store.commit(appends) if store.host == host else runs, deliver)
 
-        def deliver(refused: set[str], error: BaseException | None) -> None:
-            if host != self.host:
-                done(everything, None)
-            elif error or self.sure:
-                done(refused, error)
-            elif self._patient:
-                self._writing.loop.call_later(POLL_SECONDS, deliver, refused, None)
-            else:
-                done(None, StoreAway("this host was left before its lease could be renewed"))
-
-        self.submit(lambda store: store.commit(appends) if store.host == host else everything, deliver)
+    def _deliver(self, host: str, runs: set[str], done: Done, refused: set[str], error: BaseException | None) -> None:
+        if host != self.host:
+            done(runs, None)
+        elif error or self.sure:
+            done(refused, error)
+        elif self._patient:
+            self._writing.loop.call_later(POLL_SECONDS, self._deliver, host, runs, done, refused, None)
+        else:
+            done(None, StoreAway("this host was left before its lease could be renewed"))
 
     def commit_at_once(self, appends: Sequence[Append]) -> set[str] | None:
         """Commit on the calling thread. `None`, with nothing done, if that would wait for anything but the sync."""
@@ -97,7 +98,7 @@ class Storage:
         finally:
             self._write_lock.release()
 
-    def submit(self, job: Callable[[Store], Any], done: Callable[[Any, BaseException | None], None]) -> None:
+    def submit(self, job: Callable[[Store], Any], done: Done) -> None:
         self._writing.submit(lambda: self._write(job), done)
 
     def write(self, job: Callable[[Store], T]) -> asyncio.Future[T]:
