@@ -41,7 +41,7 @@ def main(targets: tuple[str, ...], seconds: int, seed: int, inside: str | None) 
 
 
 def fuzz(name: str, seconds: int, seed: int) -> None:
-    import atheris
+    import atheris  # type: ignore[import-untyped]
 
     with atheris.instrument_imports(include=["streamgraph"]):
         from campaigns._edits import Editor

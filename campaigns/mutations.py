@@ -23,14 +23,15 @@ CHECKS = {
     "check_operator": f"{_PYTEST} tests/testing/test_builtin_kinds.py",
     "simulator": "-m streamgraph.testing --seeds 1500",
     "kills": "-m campaigns.kills --kills 45",
-    "host tests": f"{_PYTEST} tests/engine/test_faults.py tests/service/test_limits.py",
+    "commit tests": f"{_PYTEST} tests/campaigns/test_flushes.py tests/engine/test_faults.py",
+    "permit tests": f"{_PYTEST} tests/service/test_limits.py -k permits_are_held",
 }
 # The simulator has stand-ins for the host.
 TRIED = {
     "kinds": ["check_operator"],
     "kernel": ["simulator"],
     "scheduler": ["simulator"],
-    "host": ["kills", "host tests"],
+    "host": ["commit tests", "permit tests", "kills"],
 }
 _FINDING = re.compile(r"broken law: (.*)|^FAILED \S+::(\w+)|^Error: ([^:\n]*)", re.MULTILINE)
 
