@@ -12,13 +12,15 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from resource import RLIMIT_DATA, setrlimit
 
 import click
 
 from campaigns._bugs import BUGS, Bug
 
 ROOT = Path(__file__).parent.parent
-_PYTEST = "-m pytest -x -q -p no:cacheprovider --timeout 60"
+MEMORY_BYTES = 2 * 2**30
+_PYTEST = "-m pytest -x -q -p no:cacheprovider --timeout 30"
 CHECKS = {
     "check_operator": f"{_PYTEST} tests/testing/test_builtin_kinds.py",
     "simulator": "-m streamgraph.testing --seeds 1500",
@@ -43,6 +45,7 @@ def main(words: str) -> None:
     chosen = [(part, bug) for part, bugs in BUGS.items() for bug in bugs if words in f"{part} {bug.name}"]
     if not chosen:
         raise click.UsageError(f"no bug has {words!r} in its name; they are listed in campaigns/_bugs.py")
+    setrlimit(RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))  # Checks inherit it. A bug may loop, and allocate as it goes.
     caught = 0
     with tempfile.TemporaryDirectory() as folder:
         clean = Path(folder, "clean")
