@@ -6,7 +6,7 @@ from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
 from streamgraph.projections._fold import RunProjection
 from streamgraph.projections._history import History, Mention, label, mention
-from streamgraph.projections._holds import Hold
+from streamgraph.projections._holds import Hold, explained
 from streamgraph.projections._interventions import Intervention
 from streamgraph.projections._json import as_json
 from streamgraph.projections._operator import time_of
@@ -80,6 +80,7 @@ __all__ = [
     "as_json",
     "decisions_in",
     "elapsed",
+    "explained",
     "first",
     "label",
     "mention",

@@ -29,12 +29,8 @@ class Decision(msgspec.Struct, kw_only=True):
     followed: list[RecordView]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "record": self.record.as_json(),
-            **as_json({"actor": self.actor, "controls": self.controls, "reason": self.reason, "refusal": self.refusal}),
-            "evidence": [record.as_json() for record in self.evidence],
-            "followed": [record.as_json() for record in self.followed],
-        }
+        fields: dict[str, Any] = as_json(self)
+        return fields
 
 
 def decisions_in(records: Iterable[RecordView]) -> list[Decision]:

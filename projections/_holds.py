@@ -24,7 +24,7 @@ class Hold(msgspec.Struct, kw_only=True):
 
     def __str__(self) -> str:
         on = ", ".join(self.on[:3]) + (f" and {len(self.on) - 3} more" if len(self.on) > 3 else "")
-        words = _WORDS.get(self.reason, "waits for {}").format(on or "the run")
+        words = _WORDS.get(self.reason, "waits for {}").format(explained(on) or "the run")
         holders = f", held by {', '.join(self.holders[:3])}" if self.holders else ""
         return f"{label(self.operator, self.key)} {words}{holders}"
 
@@ -47,6 +47,11 @@ _WORDS = {
     "retry": "waits to retry",
     "supervisor": "waits for the supervisor",
 }
+
+
+def explained(resource: str) -> str:
+    """What is waited for, with the one recorded name that does not explain itself put into words."""
+    return resource.replace(": unknown_cost", ": one at a time until the cost is known, unless `reserve` is set")
 
 
 def holds_on(history: History, names: Iterable[str], key: str | None = None) -> list[Hold]:
@@ -115,7 +120,8 @@ def _own_holds(history: History, operator: OperatorSnapshot, key: str | None) ->
         return
     own = (each for each in reversed(history.records) if each.key == key and each.operator == name)
     last = next(own, None) if key is not None else None
-    if last and (until := last.data.get("retry_at") or last.data.get("deadline")) and until > (snapshot.updated or 0):
+    data = (last and last.data) or {}
+    if last and (until := data.get("retry_at") or data.get("deadline")) and until > (snapshot.updated or 0):
         reason = "supervisor" if last.type == "FailureEscalated" else "retry"
         yield Hold(operator=name, key=key, reason=reason, since=last.time, until=until)
     elif wait and wait.reason not in ("gate", "outcome_unknown"):

@@ -8,6 +8,8 @@ from streamgraph.projections._audit import ALWAYS_DECISIONS, Decision, decisions
 from streamgraph.projections._history import History, Mention, brief, mention
 from streamgraph.projections._report import Some, some
 
+_ROUTINE = ("SupervisorWoken", "TurnEnded", "AttemptFailed")  # The last is a retry. The full audit trail has them all.
+
 
 class Intervention(msgspec.Struct, kw_only=True):
     """A decision by a user, the supervisor or a policy. Its record has the actor, and the kind of actor."""
@@ -26,7 +28,7 @@ def interventions_in(history: History, operator: str | None, key: str | None, li
     decisions = [
         decision
         for decision in decisions_in(map(history.view, near if decided else ()))
-        if decision.record.type not in ("SupervisorWoken", "TurnEnded")
+        if decision.record.type not in _ROUTINE
         if operator is None or _touches(decision, operator, key)
     ]
     decisions.sort(key=lambda decision: decision.actor.kind not in ("user", "supervisor"))

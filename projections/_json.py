@@ -8,12 +8,14 @@ from streamgraph.values import encode, jsonable
 
 
 def as_json(model: Any) -> Any:
-    """A read model, or plain data, as builtins that strict JSON can hold."""
+    """Any read model, record, outcome, receipt or value, or a list or dict of them, as what strict JSON can hold."""
     no_blobs: dict[bytes, bytes] = {}
     return jsonable(encode(_by_name(model)), no_blobs.__getitem__)
 
 
 def _by_name(model: Any) -> Any:
+    if own := getattr(type(model), "_json_fields", None):  # Its JSON form is more than its stored fields.
+        return _by_name(own(model))
     match model:
         case dict():
             return {name: _by_name(value) for name, value in model.items()}

@@ -109,8 +109,11 @@ class RecordView:
         return msgspec.structs.asdict(self.error) if self.error else self.data
 
     def as_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = as_json({name: getattr(self, name) for name in _FIELDS})
+        fields: dict[str, Any] = as_json(self)
         return fields
+
+    def _json_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RecordView) and (self.run_id, self._record) == (other.run_id, other._record)

@@ -36,6 +36,11 @@ def outcome_of(
     return Outcome(status, value, error, code, record.operator, record.key, data.get("branch"), record.position)
 
 
+def without_ending(status: str, error: object) -> str:
+    """A run's error as it reads after the words for how the run ended, which it must not repeat."""
+    return str(error).removeprefix("the budget of run is exhausted: " if status == "budget_exhausted" else "")
+
+
 def result_of(ended: Record, decode: Callable[[Ref], Any]) -> Any:
     """The result that a `RunEnded` record holds. Raises `RunFailed` unless the run completed."""
     status = ended.status or "failed"
@@ -44,9 +49,11 @@ def result_of(ended: Record, decode: Callable[[Ref], Any]) -> Any:
     data = ended.data or {}
     message = f"the run {_ENDINGS.get(status, status)}"
     if ended.error:
-        message += f": {ended.error} [{ended.error.code}]"
+        message += f": {without_ending(status, ended.error)} [{ended.error.code}]"
     if (failures := data.get("failures", 0)) > 1:
         message += f" ({failures} failures in all)"
+    if status == "budget_exhausted":
+        message += ". To go on, fork it with a larger `budget`"
     if data.get("unknown_outcomes"):
         message += ". Some external work has an unknown outcome: check whether it happened"
     raise RunFailed(message, status)

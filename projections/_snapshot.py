@@ -102,7 +102,7 @@ class UnknownOutcome(msgspec.Struct, frozen=True):
 
 
 class HeldBudget(msgspec.Struct, frozen=True):
-    """An exhausted budget that waits for a user to raise it."""
+    """An exhausted budget. Those in a snapshot wait for a user to raise them."""
 
     scope: str
     unit: str
@@ -195,6 +195,10 @@ class Snapshot(msgspec.Struct, kw_only=True):
 
     def as_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = as_json(self)
+        return fields
+
+    def _json_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = as_json(msgspec.structs.asdict(self))
         for owner in (fields, *fields["operators"].values()):
             unknowns = owner.get("unknown", [name for name in _FIELDS if fields["totals"][name] is None])
             owner["usage"].update((field, None) for unknown in unknowns for field in _FIELDS[unknown])

@@ -10,6 +10,8 @@ from streamgraph.projections._history import History, Mention
 from streamgraph.projections._holds import Hold, holds_on
 from streamgraph.projections._interventions import Intervention, interventions_in
 from streamgraph.projections._report import Report, Some, first, some
+from streamgraph.projections._results import without_ending
+from streamgraph.projections._snapshot import HeldBudget
 from streamgraph.projections._spans import Span, attempts
 from streamgraph.projections._why import cause_in_words, trouble_behind
 from streamgraph.vocabulary.records import Record
@@ -54,12 +56,16 @@ class Opening(msgspec.Struct):
     key: str | None = None
     subject: str | None = None
     """The gate's id, the budget's scope and unit, or for a fork `failed` if there are failures to redo."""
+    budget: HeldBudget | None = None
+    """The spent budget that must be raised for this to get anywhere."""
 
 
 class RunWhy(Report, kw_only=True):
     run: str
     position: int
     time: float
+    seconds: float | None
+    """How long it has run, without its suspensions. None for a recording without times."""
     status: str
     summary: str
     forked_from: str | None
@@ -109,6 +115,7 @@ def why_run(history: History, limit: int | None) -> RunWhy:
         run=history.run_id,
         position=snapshot.position,
         time=history.records[-1].time,
+        seconds=history.active_seconds if history.timed else None,
         status=snapshot.status,
         summary=_summary(history, trail, failures, holds),
         forked_from=f"{fork['parent']}:{fork['position']}" if fork else None,
@@ -133,7 +140,7 @@ def _summary(history: History, trail: list[Record], failures: list[Record], hold
         explained = len(trail) > 1 and (trail[-1].status == "failed" or trail[-1].type == "ControlApplied")
         cause = cause_in_words(history, trail) if explained else error
         more = f" ({len(failures):,} failures in all)" if len(failures) > 1 else ""
-        return f"The run {state}" + (f": {cause}{more}" if cause else ".")
+        return f"The run {state}" + (f": {without_ending(status, cause)}{more}" if cause else ".")
     if history.imported:
         agents, failed = snapshot.totals.operators, snapshot.totals.failed_tool_calls
         calls = f"{snapshot.totals.tool_calls:,} tool call(s)" + (f", of which {failed:,} failed" if failed else "")
@@ -233,16 +240,23 @@ def _pause_after(history: History, fork: Record) -> float:
     return next((it.time - fork.time for it in history.records[fork.position :] if it.time > fork.time), 0.0)
 
 
+def _spent_budget(history: History, failures: list[Record]) -> HeldBudget | None:
+    """The last budget to run out, if one ended the run or failed some of its work."""
+    errors = (history.snapshot.error, *(it.error for it in failures))
+    spent = history.of_type("BudgetExhausted") if any(it and it.code == "budget_exhausted" for it in errors) else []
+    return msgspec.convert(spent[-1].data, HeldBudget) if spent else None
+
+
 def _openings(history: History, failures: list[Record], effects: list[Record]) -> Iterator[Opening]:
     snapshot = history.snapshot
     if snapshot.status not in ("running", "closing"):
-        yield Opening("fork", subject="failed" if failures else None)
+        yield Opening("fork", subject="failed" if failures else None, budget=_spent_budget(history, failures))
         return
     yield from (Opening("answer", gate.operator, gate.key, gate.id) for gate in snapshot.gates)
     yield from (Opening("resolve", each.operator, each.key) for each in snapshot.unknown_outcomes)
     if snapshot.status == "closing":
         return
-    yield from (Opening("budget", subject=f"{held.scope}: {held.unit}") for held in snapshot.held_budgets)
+    yield from (Opening("budget", subject=f"{held.scope}: {held.unit}", budget=held) for held in snapshot.held_budgets)
     acting = {it.operator for it in effects if (it.data or {}).get("effect") != "idempotent"}
     failed = {record.operator for record in failures}
     for name, operator in snapshot.operators.items():

@@ -120,7 +120,13 @@ class OperatorDraft:
         if count < grant.required or (count > len(parameters) and not grant.variadic):
             takes = span(grant.required, None if grant.variadic else len(parameters))
             message = f"agent {name!r} takes {takes} argument(s), but would be given {count}"
-            self.reject("wrong_arity", message, "Give it one input for each parameter.", "inputs")
+            fix = "Give it one input for each parameter."
+            if count != len(self.inputs):  # The kind adds or merges arguments, so the inputs are not at fault.
+                options = " and ".join(f"`{option}`" for option in self._spec.model_extra or ())
+                fix = (
+                    f"Give it {count} parameter(s), as kind {self._spec.kind!r} passes{options and ' with '}{options}."
+                )
+            self.reject("wrong_arity", message, fix, "inputs")
             return
         for index, given in enumerate(arguments if parameters else ()):
             if reason := self._schemas.clash(given, parameters[min(index, len(parameters) - 1)]):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from streamgraph.admission._findings import choices, closest
 from streamgraph.vocabulary.errors import PlanRejected, Violation
@@ -15,11 +16,28 @@ _PLAIN_WORDS = {
     "tuple_type": "expected a list",
     "dict_type": "expected a mapping",
     "model_type": "expected a mapping",
+    "model_attributes_type": "expected a mapping",
     "string_type": "expected text",
     "string_pattern_mismatch": "expected a name: not empty, and with no control character",
 }
 _SHORT_FORMS = {"Retry": " or a whole number", "Edge": " or a name", "Workspace": " or a name"}
-_STAND_INS = {"name": "?", "supervisor": {}}
+_FIXES = {
+    "string_type": "Put it in quotes, if it is text.",
+    "int_type": "Write a whole number, without quotes or a unit.",
+    "float_type": "Write a number, without quotes or a unit.",
+    "bool_type": "Write true or false, without quotes.",
+    "tuple_type": "Put it in [brackets], even if there is only one.",
+    **dict.fromkeys(("dict_type", "model_type", "model_attributes_type"), "Write it as {{field: value}}."),
+    "greater_than": "Use more than {gt}.",
+    "greater_than_equal": "Use {ge} or more.",
+    "less_than_equal": "Use {le} or less.",
+    "finite_number": "Use a finite number, or leave it out.",
+    "string_pattern_mismatch": "Use one line of printable text.",
+    "string_too_long": "Shorten it.",
+    "too_long": "Split it up.",
+    "too_short": "Give {min_length} or more.",
+}
+_STAND_INS: dict[str, Any] = {"supervisor": {}}
 _WIRING = {"name", "kind", "agent", "inputs"}
 
 
@@ -52,13 +70,18 @@ def translate(error: ValidationError, roots: Sequence[type[BaseModel]]) -> list[
                 explained.add((*steps[:-1], meant))
         elif detail["type"] == "missing":
             violation = Violation("missing_field", path, f"{steps[-1]!r} is required", "Add it.")
+        elif detail["type"] == "union_tag_not_found":
+            violation = Violation("missing_field", f"{path}.type", "'type' is required", "Add it.")
+        elif detail["type"] == "union_tag_invalid":
+            tag = detail["ctx"]["tag"]
+            fix = choices(tag, _quoted(detail["ctx"]["expected_tags"]), "types")
+            violation = Violation("invalid_field", f"{path}.type", f"there is no type {tag!r:.80}", fix)
         else:
             cause = _PLAIN_WORDS.get(detail["type"]) or detail["msg"].removeprefix("Value error, ")
             cause += _SHORT_FORMS.get(detail.get("ctx", {}).get("class_name", ""), "")
             given = detail["input"]
             shown = f"{given!r:.80}" if isinstance(given, str | float | int | None) else f"a {type(given).__name__}"
-            fix = "Put it in quotes, if it is text." if detail["type"] == "string_type" else "Correct the value."
-            violation = Violation("invalid_field", path or error.title.lower(), f"{cause} (got {shown})", fix)
+            violation = Violation("invalid_field", path or error.title.lower(), f"{cause} (got {shown})", _fix(detail))
         found.setdefault(steps, violation)
     parents = {steps[:length] for steps in found for length in range(len(steps))}
     return [
@@ -66,6 +89,17 @@ def translate(error: ValidationError, roots: Sequence[type[BaseModel]]) -> list[
         for steps, violation in found.items()
         if steps not in parents and not (violation.code == "missing_field" and steps in explained)
     ]
+
+
+def _fix(detail: ErrorDetails) -> str:
+    limits = detail.get("ctx", {})
+    if detail["type"] == "literal_error":
+        return choices(str(detail["input"]), _quoted(limits["expected"]), "choices")
+    return _FIXES.get(detail["type"], "`streamgraph schema` describes what a plan's fields take.").format_map(limits)
+
+
+def _quoted(listing: str) -> list[str]:
+    return re.findall(r"'([^']*)'", listing)
 
 
 def salvage(data: object) -> tuple[Plan, tuple[str, ...]] | None:

@@ -25,7 +25,7 @@ from streamgraph.builder._options import (
 )
 from streamgraph.builder._streams import Many, One, Stream
 from streamgraph.vocabulary.outcomes import Outcome, Verified
-from streamgraph.vocabulary.plans import INPUT
+from streamgraph.vocabulary.plans import INPUT, UNNAMED
 
 if TYPE_CHECKING:
     from streamgraph.runtimes import BlockingContext, Context, ModelAgent
@@ -57,13 +57,13 @@ class Graph(Assembly, Generic[In]):
 
     @overload
     def __init__(
-        self, name: str, *, input: type[In], objective: str | None = None, **settings: Unpack[GroupOptions]
+        self, name: str = ..., *, input: type[In], objective: str | None = None, **settings: Unpack[GroupOptions]
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, *, input: object = None, objective: str | None = None, **settings: Unpack[GroupOptions]
+        self, name: str = ..., *, input: object = None, objective: str | None = None, **settings: Unpack[GroupOptions]
     ) -> None: ...
-    def __init__(self, name: str, *, input: object = None, **settings: Any) -> None:
+    def __init__(self, name: str = UNNAMED, *, input: object = None, **settings: Any) -> None:
         super().__init__(name, input, settings)
 
     @property

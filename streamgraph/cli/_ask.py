@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from streamgraph.cli import _options as options
-from streamgraph.cli._mcp import budget_option, gather
+from streamgraph.cli._mcp import budget_option
 from streamgraph.cli._text import one_line, tell
 
 if TYPE_CHECKING:
@@ -29,10 +29,12 @@ class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
 
     def assistant(self, db: str, grace: float, budget: dict[str, Any] | None = None) -> "Assistant":
         from streamgraph.assistant import Assistant
+        from streamgraph.cli._code import Code
 
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
-        catalog, settings = gather(self.catalog, self.agents, self.limits)
+        code = Code(self.agents, catalog=self.catalog)
+        catalog, settings = code.whole_catalog(self.limits), code.host_settings()
         return Assistant(
             db, catalog, model=self.model, budget=budget, replans=self.replans, shutdown_grace=grace, **settings
         )

@@ -8,6 +8,7 @@ import sysconfig
 import traceback
 from collections.abc import Mapping
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -18,7 +19,7 @@ from streamgraph import replay
 from streamgraph.adapters.catalog import Catalog, load_catalog
 from streamgraph.builder import Graph
 from streamgraph.contract import Kind
-from streamgraph.runtimes import Agent, AgentLike, is_model_agent
+from streamgraph.runtimes import Agent, AgentLike, as_agent, is_model_agent
 from streamgraph.vocabulary.errors import StreamgraphError
 
 _NOT_THE_USERS = (
@@ -48,6 +49,15 @@ class Code:
         self._location = location
         self._names: dict[str, Any] = vars(_import(location)) if location else {}
         self.catalog = load_catalog(catalog) if catalog else Catalog()
+
+    def whole_catalog(self, limits: Mapping[str, Any]) -> Catalog:
+        """The catalog file with the module's entries and these limits laid over it."""
+        agents = {name: as_agent(entry) for name, entry in self.agents().items()}
+        return replace(self.catalog, agents=agents, limits=self.limits(limits), workspaces=self.workspaces())
+
+    def host_settings(self) -> dict[str, Any]:
+        """What a host takes from the module, beyond a catalog."""
+        return {"deps": self.deps(), "kinds": self.kinds()}
 
     def graph(self, name: str | None, called: str | None = None) -> Graph:
         """The graph in the variable `name`. By default the one with the title `called`, the only one, or `graph`."""

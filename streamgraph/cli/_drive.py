@@ -9,18 +9,20 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any, NoReturn
 
+from streamgraph.admission import parse_plan
+from streamgraph.builder import Graph
 from streamgraph.cli._code import Code
 from streamgraph.cli._exits import Exit
-from streamgraph.cli._phrases import summary
+from streamgraph.cli._phrases import fork_command, summary
 from streamgraph.cli._source import Source
 from streamgraph.cli._text import command, one_line, report, report_json, tell, value_text
 from streamgraph.cli._watchers import Watcher, watching
 from streamgraph.host import Host, Run
-from streamgraph.projections import Snapshot, open_runs
+from streamgraph.projections import Snapshot, StoredRun, open_runs
 from streamgraph.vocabulary.errors import RunFailed, RunSuspended
 
 POLL_SECONDS = 0.2
@@ -42,30 +44,60 @@ def host_for(source: Source, code: Code, db: str, grace: float) -> Host:
     )
 
 
-def drive(begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool) -> NoReturn:
-    """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly."""
-    host, follower = host_for(source, code, db, grace), Follower(db, grace)
+def check_code(run: StoredRun, source: Source, code: Code, graph: Graph[Any] | None, verb: str, db: str) -> None:
+    """A run that a program started belongs to that program, so it is not taken only to be parked for want of code."""
+    operators, agents = run.snapshot().operators, {*code.agents(), *(graph.agents if graph else ())}
+    for spec in parse_plan(run.plan()).operators:
+        lacking = [
+            *(f"agent {name!r}" for name in spec.agents if name not in agents),
+            *(f"pool {name!r}" for name in spec.needs or () if name not in code.limits(source.limits)),
+            *(f"workspace {it.name!r}" for it in [spec.workspace] if it and it.name not in code.workspaces()),
+        ]
+        if lacking and (verb == "fork" or operators[spec.name].ended is None):
+            raise RunSuspended(
+                f"operator {spec.name!r} needs {lacking[0]}, and the run does not say where its code is, since a "
+                f"program started it. Name the file with its graph, `limits` and `workspaces`, or use --agents and "
+                f"--limit: {command(db, verb, run.info().id, 'FILE')}"
+            )
+
+
+def drive(
+    begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool, typed: Sequence[str] = ()
+) -> NoReturn:
+    """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly.
+
+    `typed` is the words that said where the code is, which a printed command must repeat since the run does not know.
+    """
+    host, follower = host_for(source, code, db, grace), Follower(db, grace, typed)
     with redirect_stdout(sys.stderr):  # What agents print must not mix with the result.
         snapshot = asyncio.run(follower.follow(host, begin))
-    conclude(snapshot, db, as_json, follower.interruption)
+    conclude(snapshot, db, as_json, follower.interruption, typed)
 
 
-def conclude(snapshot: Snapshot, db: str, as_json: bool, interruption: int | None = None) -> NoReturn:
+def conclude(
+    snapshot: Snapshot, db: str, as_json: bool, interruption: int | None = None, typed: Sequence[str] = ()
+) -> NoReturn:
     """Print the result, or why there is none, and exit with the code for that."""
     if snapshot.ended is not None:
         tell(one_line(f"Run {snapshot.id} {snapshot.status}: {summary(snapshot, snapshot.ended)}"))
         if snapshot.error:
             tell(one_line(f"Error: {snapshot.error}", 2000))
+        if snapshot.status == "budget_exhausted":
+            with open_runs(db) as store:
+                (opening,) = store.get(snapshot.id).why().openings.shown
+            tell(f"Go on under a larger budget with: {fork_command(opening, snapshot.id, db, typed)}")
         if snapshot.totals.failures:
             tell(f"See what failed with: {command(db, 'show', snapshot.id, '--failures')}")
         if snapshot.status != "completed":
             tell(f"See why, and how to go on, with: {command(db, 'why', snapshot.id)}")
     elif snapshot.status not in ("running", "closing"):
-        tell(f"This is a copy of a run, so it cannot be resumed. Go on with: {command(db, 'fork', snapshot.id)}")
+        tell(
+            f"This is a copy of a run, so it cannot be resumed. Go on with: {command(db, 'fork', snapshot.id, *typed)}"
+        )
     elif snapshot.suspended:
-        tell(f"Suspended. Resume with: {command(db, 'resume', snapshot.id)}")
+        tell(f"Suspended. Resume with: {command(db, 'resume', snapshot.id, *typed)}")
     else:
-        tell(f"The run goes on in another process. Follow it with: {command(db, 'resume', snapshot.id)}")
+        tell(f"The run goes on in another process. Follow it with: {command(db, 'resume', snapshot.id, *typed)}")
     if as_json:
         report_json(snapshot.as_json())
     elif snapshot.output is not None:
@@ -80,10 +112,11 @@ def _exit_on(signal_number: int) -> Exit:
 
 
 class Follower:
-    def __init__(self, db: str, grace: float) -> None:
+    def __init__(self, db: str, grace: float, typed: Sequence[str] = ()) -> None:
         self.interruption: int | None = None
         self._db = db
         self._grace = grace
+        self._typed = typed
         self._run_id: str | None = None
 
     async def follow(self, host: Host, begin: Begin) -> Snapshot:
@@ -131,6 +164,8 @@ class Follower:
             if os.isatty(2):
                 os.write(2, _SHOW_CURSOR)
             if self._run_id:
-                hint = one_line(f"Left at once. Resume with: {command(self._db, 'resume', self._run_id)}", 5000)
+                hint = one_line(
+                    f"Left at once. Resume with: {command(self._db, 'resume', self._run_id, *self._typed)}", 5000
+                )
                 os.write(2, f"{hint}\n".encode())
         os._exit(_exit_on(number))

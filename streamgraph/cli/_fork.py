@@ -30,6 +30,8 @@ KEYS_SHOWN = 10
     help="A value in place of the result of OPERATOR or OPERATOR[ITEM]. Repeatable.",
 )
 @click.option("--budget", multiple=True, metavar="UNIT=N", callback=options.to_settings, help="Another budget.")
+@click.option("--operator", metavar="NAME", help="With --budget: that of this operator.")
+@click.option("--group", metavar="NAME", help="With --budget: that of this group.")
 @click.option("--repeat-effects", is_flag=True, help="Do again, unasked, what the parent did to the world.")
 @click.option("--reason", default="", metavar="TEXT", help="Why, for the audit trail.")
 @click.option("--dry-run", is_flag=True, help="List what would run, and store nothing.")
@@ -48,6 +50,8 @@ def fork(
     input: str | None,
     results: dict[str, Any],
     budget: dict[str, Any],
+    operator: str | None,
+    group: str | None,
     repeat_effects: bool,
     reason: str,
     dry_run: bool,
@@ -68,12 +72,14 @@ def fork(
     from streamgraph.builder import load_plan
     from streamgraph.cli._code import is_python
     from streamgraph.cli._control import login_name
-    from streamgraph.cli._drive import drive, host_for
+    from streamgraph.cli._drive import check_code, drive, host_for
     from streamgraph.cli._source import Source
     from streamgraph.vocabulary.outcomes import Actor
 
     if "failed" in redo and len(redo) > 1:
         raise click.UsageError("--redo takes `failed` alone, or else operators and items.")
+    if (operator or group) and not budget:
+        raise click.UsageError("--operator and --group say whose --budget to change. To run one again, use --redo.")
     db = options.full_path(db)
     with options.stored_run(db, run) as stored:
         info, names = stored.info(), {spec["name"] for spec in stored.plan()["operators"]}
@@ -86,7 +92,7 @@ def fork(
         "redo": "failed" if "failed" in redo else [_place(each, names) for each in redo],
         "graph": plan or graph,
         "results": {_place(each, names): value for each, value in results.items()},
-        "budget": budget,
+        "controls": [{"type": "set_budget", "budget": budget, "operator": operator, "group": group}] if budget else [],
         "repeat_effects": repeat_effects,
         "reason": reason,
         "actor": Actor("user", login_name()),
@@ -95,6 +101,9 @@ def fork(
     }
     if plan and graph:
         raise click.UsageError("the run came from a Python graph. Give a Python file, or add --agents to the plan.")
+    if not (info.source or info.imported or file or dry_run):
+        with options.stored_run(db, run) as stored:
+            check_code(stored, source, code, graph, "fork", db)
     if not dry_run:
         drive(lambda host: host.fork(run, id=id, **changes), source, code, db, grace, as_json)
     _list(asyncio.run(_preview(host_for(source, code, db, grace), run, changes)), as_json)

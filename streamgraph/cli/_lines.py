@@ -9,7 +9,7 @@ from rich.text import Text
 from streamgraph.cli._phrases import listing, spending
 from streamgraph.cli._text import count, duration, one_line, place, value_text
 from streamgraph.cli._view import print_out
-from streamgraph.projections import Mention, PlanChanges, Some, Span, Spending
+from streamgraph.projections import Mention, PlanChanges, Some, Span, Spending, explained
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def record_line(record: Mention, detail: bool = True) -> str:
 
 
 def span_line(span: Span) -> str:
-    waited = f"waited {seconds(span.waiting)}" + (f" ({span.waited_for})" if span.waited_for else "")
+    waited = f"waited {seconds(span.waiting)}" + (f" ({explained(span.waited_for)})" if span.waited_for else "")
     return f"#{span.position} {place(span.operator, span.key)}: " + listing(
         span.attempt and span.attempt > 1 and f"attempt {span.attempt}",
         (span.waited_for or span.waiting >= 0.01) and waited,

@@ -43,6 +43,13 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Every command takes --db, so it may come before the command too, as in an alias."""
+        length = 2 if args[:1] == ["--db"] else 1 if args and args[0].startswith("--db=") else 0
+        if len(args) > length and args[length] in self.commands:
+            args = [args[length], *args[:length], *args[length + 1 :]]
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         from streamgraph.vocabulary.errors import PlanRejected, RunSuspended, StreamgraphError
 

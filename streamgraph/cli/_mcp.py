@@ -3,14 +3,11 @@
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from streamgraph.cli import _options as options
-
-if TYPE_CHECKING:
-    from streamgraph.adapters.catalog import Catalog
 
 GRACE_SECONDS = 1.0  # Clients kill a server that takes much longer to leave.
 
@@ -46,18 +43,9 @@ def mcp(
     import asyncio
 
     from streamgraph.assistant import Desk, serve_mcp
-
-    entries, settings = gather(catalog, agents, limits)
-    desk = Desk(options.full_path(db), entries, budget=budget, owner=owner, shutdown_grace=GRACE_SECONDS, **settings)
-    asyncio.run(serve_mcp(desk, wire))
-
-
-def gather(file: str | None, module: str | None, limits: dict[str, Any]) -> "tuple[Catalog, dict[str, Any]]":
-    """A catalog file and a module's agents as one catalog, and the host's other arguments."""
-    from dataclasses import replace
-
     from streamgraph.cli._code import Code
 
-    code = Code(module, catalog=file)
-    catalog = replace(code.catalog, agents=code.agents(), limits=code.limits(limits), workspaces=code.workspaces())  # type: ignore[arg-type]
-    return catalog, {"deps": code.deps(), "kinds": code.kinds()}
+    code = Code(agents, catalog=catalog)
+    entries, settings = code.whole_catalog(limits), code.host_settings()
+    desk = Desk(options.full_path(db), entries, budget=budget, owner=owner, shutdown_grace=GRACE_SECONDS, **settings)
+    asyncio.run(serve_mcp(desk, wire))

@@ -1,10 +1,10 @@
 """A snapshot in words, for the terminal's view and a pipe's lines alike. They are not yet safe to print."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streamgraph.cli._text import command, count, duration, moment, place, value_text
-from streamgraph.projections import OperatorSnapshot, Snapshot, Totals, Wait
+from streamgraph.projections import HeldBudget, Opening, OperatorSnapshot, Snapshot, Totals, Wait, explained
 from streamgraph.vocabulary.outcomes import Usage
 
 _WAITS = {
@@ -20,6 +20,8 @@ _WAITS = {
     "outcome_unknown": "waits to be told the outcome",
     "supervisor": "waits for the supervisor",
 }
+_NOT_DONE = ("cancelled", "blocked")
+RESOLUTIONS = "failed, or retry, with no VALUE; VALUE is its result"
 
 
 class Question(NamedTuple):
@@ -70,7 +72,7 @@ def spending(usage: Usage) -> str:
 def progress(operator: OperatorSnapshot) -> tuple[float, float | None] | None:
     """How much is done, and of how much: by its items if it has any, or else by its agent's own report."""
     if operator.items or operator.expected is not None:
-        return sum(operator.items.values()), operator.expected
+        return sum(n for status, n in operator.items.items() if status not in _NOT_DONE), operator.expected
     reported = operator.progress or {}
     return (reported["done"], reported.get("total")) if "done" in reported and not operator.ended else None
 
@@ -101,7 +103,7 @@ def _is_its_own(operator: OperatorSnapshot) -> bool:
 
 
 def _wait(wait: Wait, now: float) -> str:
-    words = _WAITS.get(wait.reason, "waits").format(wait.resource or "the run")
+    words = _WAITS.get(wait.reason, "waits").format(explained(wait.resource or "the run"))
     if wait.holders:
         words += f" (held by {', '.join(wait.holders[:3])})"
     return f"{words}, {duration(wait.until - now)} to go" if wait.until and wait.until > now else words
@@ -127,17 +129,34 @@ def questions(snapshot: Snapshot, db: str) -> Iterator[Question]:
         yield Question(
             f"{place(unknown.operator, unknown.key)} has an unknown outcome: did it happen?",
             listing(*unknown.effects, unknown.error and unknown.error.message),
-            control("resolve", unknown.operator or "", "completed", *item),
-            "failed, or retry",
+            control("resolve", unknown.operator or "", "completed", "VALUE", *item),
+            RESOLUTIONS,
         )
     for held in snapshot.held_budgets:
-        kind, _, name = held.scope.partition(" ")
         yield Question(
             f"the budget of {held.scope} is spent",
             f"{held.spent:,.10g} of {held.limit:,.10g} {held.unit}",
-            control("budget", f"{held.unit}={2 * held.limit:.15g}", *([f"--{kind}", name] if name else [])),
+            control("budget", *raised(held)),
             "any other amount",
         )
+
+
+def raised(budget: HeldBudget) -> list[str]:
+    """The words that double a spent budget."""
+    kind, _, name = budget.scope.partition(" ")
+    return [f"{budget.unit}={2 * max(budget.limit, budget.spent):.15g}", *([f"--{kind}", name] if name else [])]
+
+
+def fork_command(opening: Opening, run: str, db: str, code: Sequence[str]) -> str:
+    """The way on from an ended run. `code` is the words that say where its code is, if the run does not know."""
+    budget = ["--budget", *raised(opening.budget)] if opening.budget else []
+    redo = [] if budget and not opening.subject else ["--redo", opening.subject or "OPERATOR"]
+    return command(db, "fork", run, *code, *redo, *budget)
+
+
+def code_words(source: str | None) -> list[str]:
+    """Only the command line stores with a run where its code is. For any other, the user must name a file."""
+    return [] if source else ["FILE"]
 
 
 def controls_text(controls: list[dict[str, Any]]) -> str:

@@ -29,20 +29,25 @@ def resume(
 ) -> None:
     """Go on with a suspended run and print its result.
 
-    It finds the code that the run was started with. If that has moved, give FILE[:NAME] or --agents.
+    It finds the code that the run was started with. If that has moved, or a program started the run, give
+    FILE[:NAME] or --agents.
     """
-    from streamgraph.cli._drive import conclude, drive
+    from streamgraph.cli._drive import check_code, conclude, drive
+    from streamgraph.cli._phrases import code_words
     from streamgraph.cli._source import Source
     from streamgraph.projections import open_runs
 
-    db = options.full_path(db)
+    db, typed = options.full_path(db), Source.of(file, agents, limits, catalog)
     with open_runs(db) as store:
         stored = store.get(run)
         info = stored.info()
         if info.ended is not None:
-            conclude(stored.snapshot(), db, as_json)
+            conclude(stored.snapshot(), db, as_json, typed=typed.words() or code_words(info.source))
     resume_if_asked(run, info.source, db, grace, as_json)
-    source = Source.recall(info, Source.of(file, agents, limits, catalog))
+    source = Source.recall(info, typed)
     code = source.load()
     graph = code.graph(source.variable, info.graph) if source.graph else None
-    drive(lambda host: host.resume(run, graph), source, code, db, grace, as_json)
+    if not (info.source or info.coordinator or info.imported):
+        with options.stored_run(db, run) as stored:
+            check_code(stored, source, code, graph, "resume", db)
+    drive(lambda host: host.resume(run, graph), source, code, db, grace, as_json, typed.words())

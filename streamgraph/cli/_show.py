@@ -27,16 +27,18 @@ QUESTIONS = 10
 @json_option
 def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as_json: bool) -> None:
     """Show a run: its operators, what they wait for, and its result."""
+    from streamgraph.cli._phrases import code_words
     from streamgraph.projections import open_runs
     from streamgraph.vocabulary.errors import StoreDamaged
 
     with open_runs(db) as store:
         stored = store.get(run)
+        code = code_words(stored.info().source)
         try:
             snapshot = stored.snapshot(at)
         except StoreDamaged:
             if at is None and not as_json and (intact := stored.intact()):
-                _draw(stored.snapshot(intact), full_path(db), everything, present=False)
+                _draw(stored.snapshot(intact), full_path(db), code, everything, present=False)
                 report(f"That is the run as it stood at position {intact}, up to which it is intact.")
             raise
         if failures:
@@ -44,31 +46,35 @@ def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as
         elif as_json:
             report_json(snapshot.as_json())
         else:
-            _draw(snapshot, full_path(db), everything, present=at is None)
+            _draw(snapshot, full_path(db), code, everything, present=at is None)
 
 
-def _draw(snapshot: "Snapshot", db: str, everything: bool, *, present: bool) -> None:
+def _draw(snapshot: "Snapshot", db: str, code: list[str], everything: bool, *, present: bool) -> None:
     from streamgraph.cli._view import out_width, print_out, run_view
 
     is_live = present and not snapshot.suspended and snapshot.status != "imported"
     now = time.time() if is_live else snapshot.updated or 0.0
     rows, questions = (sys.maxsize, sys.maxsize) if everything else (ROWS, QUESTIONS)
     print_out(run_view(snapshot, db, now, rows=rows, questions=questions, width=out_width()))
-    if notes := [one_line(note, 1000) for note in _notes(snapshot, db)]:
+    if notes := [one_line(note, 1000) for note in _notes(snapshot, db, code)]:
         report("\n".join(["", *notes]))
     if snapshot.output is not None:
         report(f"\nResult:\n{indent(value_text(snapshot.output, 2), '  ')}")
 
 
-def _notes(snapshot: "Snapshot", db: str) -> Iterator[str]:
+def _notes(snapshot: "Snapshot", db: str, code: list[str]) -> Iterator[str]:
     from streamgraph.cli._phrases import controls_text, listing, spending, token_counts
 
     if snapshot.parent:
         yield f"Forked from {snapshot.parent.id} at #{snapshot.parent.position}"
     if tokens := token_counts(snapshot.totals):
         yield f"Tokens: {tokens}"
-    if snapshot.budget.keys() - {"activations"}:  # Every run has that one.
-        yield "Budget: " + listing(*(f"{unit}={amount}" for unit, amount in snapshot.budget.items()))
+    # Every run has a cap on activations, which matters only when it is near.
+    budget = {
+        unit: it for unit, it in snapshot.budget.items() if unit != "activations" or it < 2 * snapshot.totals.attempts
+    }
+    if budget:
+        yield "Budget: " + listing(*(f"{unit}={amount}" for unit, amount in budget.items()))
     if supervisor := snapshot.supervisor:
         state = (supervisor.status, count(supervisor.turns, "turn"), spending(supervisor.usage))
         yield "Supervisor: " + listing(supervisor.agent, *state, supervisor.reason, supervisor.error)
@@ -82,7 +88,7 @@ def _notes(snapshot: "Snapshot", db: str) -> Iterator[str]:
     if snapshot.parked:
         yield f"Parked: {snapshot.parked}"
     if snapshot.suspended:
-        yield f"Resume it with: {command(db, 'resume', snapshot.id)}"
+        yield f"Resume it with: {command(db, 'resume', snapshot.id, *code)}"
 
 
 def _list_failures(run: "StoredRun", last: int, as_json: bool) -> None:

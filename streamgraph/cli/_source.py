@@ -1,5 +1,6 @@
 """Where a run's code is. `run` stores this with the run, so that `resume` can find the code again."""
 
+import json
 import os
 from typing import Any, Self
 
@@ -44,6 +45,12 @@ class Source(msgspec.Struct, omit_defaults=True):
 
     def as_text(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def words(self) -> list[str]:
+        """As it would be typed after a run's id."""
+        words = [self.graph] if self.graph else ["--agents", self.agents] if self.agents else []
+        words += ["--catalog", self.catalog] if self.catalog else []
+        return words + [word for name, it in self.limits.items() for word in ("--limit", f"{name}={json.dumps(it)}")]
 
     @property
     def variable(self) -> str | None:

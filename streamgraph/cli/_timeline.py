@@ -38,11 +38,12 @@ def timeline(run: str, operator: str | None, at: int | None, everything: bool, d
 def _draw(answer: "Timeline") -> None:
     from streamgraph.cli._lines import lines, more, print_sections, seconds, span_line
     from streamgraph.cli._view import cell, print_out, table
+    from streamgraph.projections import explained
 
     grid = table("", "operator", f"0{seconds(answer.seconds):>{BAR - 1}}", "running", "waiting", "")
     grid.columns[1].max_width = 24
     for track in answer.tracks.shown:
-        times = seconds(track.running_seconds), seconds(track.waiting_seconds), track.waited_for or ""
+        times = seconds(track.running_seconds), seconds(track.waiting_seconds), explained(track.waited_for or "")
         grid.add_row(
             cell("*" * (track.critical_seconds > 0), "red"),
             cell(track.operator),

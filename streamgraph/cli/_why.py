@@ -1,6 +1,6 @@
 """`streamgraph why`: explain a run, an operator or an item from recorded causes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -28,19 +28,22 @@ def why(
     run: str, operator: str | None, item: str | None, at: int | None, everything: bool, db: str, as_json: bool
 ) -> None:
     """Explain a run, or one of its operators or items."""
+    from streamgraph.cli._phrases import code_words
+
     with options.stored_run(db, run) as stored:
+        code = code_words(stored.info().source)
         answer = stored.why(operator, item, at=at, limit=None if everything else 20 if as_json else ROWS)
     if as_json:
         report_json(answer.as_json())
     else:
-        print_why(answer, db, present=at is None)
+        print_why(answer, db, present=at is None, code=code)
 
 
-def print_why(answer: "RunWhy | OperatorWhy", db: str, *, present: bool) -> None:
+def print_why(answer: "RunWhy | OperatorWhy", db: str, *, present: bool, code: Sequence[str] = ()) -> None:
     from streamgraph.cli._lines import print_sections
     from streamgraph.projections import RunWhy
 
-    sections = _of_run(answer, db, present) if isinstance(answer, RunWhy) else _of_operator(answer)
+    sections = _of_run(answer, db, present, code) if isinstance(answer, RunWhy) else _of_operator(answer)
     print_sections(answer.summary if present else f"At #{answer.position}: {answer.summary}", sections)
 
 
@@ -57,8 +60,8 @@ def _of_operator(answer: "OperatorWhy") -> Iterator[Section]:
     yield "Independent of", [" ".join([", ".join(others.shown), *more(others)])] if others else []
 
 
-def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
-    from streamgraph.cli._lines import lines, record_line, spent
+def _of_run(answer: "RunWhy", db: str, present: bool, code: Sequence[str]) -> Iterator[Section]:
+    from streamgraph.cli._lines import lines, record_line, seconds, spent
 
     yield "Forked from", [answer.forked_from] if answer.forked_from else []
     yield "Ended by", _trail(answer.ended_by)
@@ -68,6 +71,8 @@ def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
         "Answer from",
         lines(answer.lineage, lambda it: f"{it.operator}: {_results(it.results, it.keys, it.position)}"),
     )
+    if answer.status == "completed" and answer.seconds is not None:
+        yield "Time", [f"{seconds(answer.seconds)}; see where it went with: {command(db, 'timeline', answer.run)}"]
     wasted = lines(answer.wasted, lambda it: f"{it.operator}, {it.reason}: {spent(it.spending)}")
     yield "Wasted", wasted + [f"in all: {spent(answer.wasted_total)}"] * (len(wasted) > 1)
     # Every run has a cap on activations, which matters only when it is near.
@@ -75,7 +80,7 @@ def _of_run(answer: "RunWhy", db: str, present: bool) -> Iterator[Section]:
     yield "Budget left", [f"{round(it.left, 4):,.10g} of {it.limit:,.10g} {it.unit}" for it in units]
     yield "Effects", lines(answer.effects, record_line)
     yield "Interventions", lines(answer.interventions, _intervention)
-    yield "You can" if present else "Open then", lines(answer.openings, lambda it: _opening(it, answer.run, db))
+    yield "You can" if present else "Open then", lines(answer.openings, lambda it: _opening(it, answer.run, db, code))
 
 
 def _trail(records: "Some[Mention]") -> list[str]:
@@ -113,20 +118,24 @@ def _intervention(intervention: "Intervention") -> str:
     return f"#{record.position} {record.actor}: {'; '.join(intervention.controls)}{notes}"
 
 
-def _opening(opening: "Opening", run: str, db: str) -> str:
+def _opening(opening: "Opening", run: str, db: str, code: Sequence[str]) -> str:
+    from streamgraph.cli._phrases import RESOLUTIONS, fork_command, raised
+
     operator, subject = opening.operator or "", opening.subject or ""
     match opening.action:
         case "fork":
-            return command(db, "fork", run, "--redo", subject or "OPERATOR")
+            return fork_command(opening, run, db, code)
         case "answer":
             return command(db, "control", run, "approve", subject) + "  (or reject)"
         case "resolve":
             item = ["--item", opening.key] if opening.key else []
-            return command(db, "control", run, "resolve", operator, "completed", *item) + "  (or failed, or retry)"
+            return (
+                command(db, "control", run, "resolve", operator, "completed", "VALUE", *item) + f"  (or {RESOLUTIONS})"
+            )
         case "retry":
             return command(db, "control", run, "retry", operator)
-        case "budget":
-            return f"raise the budget of {subject}"
+        case "budget" if opening.budget:
+            return command(db, "control", run, "budget", *raised(opening.budget))
         case "advise":
             return f"advise or cancel {place(operator, opening.key)}: it is running, and has had no external effect"
     return f"revise, pause or cancel {operator}: it has not started"

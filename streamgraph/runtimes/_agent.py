@@ -21,7 +21,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Call:
-    """How to call one function with stored values."""
+    """How to call one function with stored values. If it wants the context, `function` takes that first."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function = function
@@ -35,14 +35,17 @@ class Call:
         except ValueError:  # Some built-ins have none.
             signature = inspect.signature(lambda *inputs: None)
         resolve = partial(_resolve, inspect.unwrap(inner))
-        parameters = [
-            each for each in signature.parameters.values() if each.kind in (*_POSITIONAL, each.VAR_POSITIONAL)
-        ]
-        types = [resolve(each.annotation) for each in parameters]
-        self.wants_context = bool(parameters) and (
-            bool({Context, BlockingContext} & _classes(types[0])) or (types[0] is Any and parameters[0].name == "ctx")
-        )
-        self.parameters, self.types = parameters[self.wants_context :], types[self.wants_context :]
+        everything = list(signature.parameters.values())
+        types = {each.name: resolve(each.annotation) for each in everything}
+        context = next((each for each in everything if _is_context(each, types[each.name], everything[0])), None)
+        self.wants_context = context is not None
+        if context and (context is not everything[0] or context.kind is context.KEYWORD_ONLY):
+            index = None if context.kind is context.KEYWORD_ONLY else everything.index(context)
+            self.function = partial(_with_context_at, function, index, context.name)
+        others = [each for each in everything if each is not context]
+        self.parameters = [each for each in others if each.kind in (*_POSITIONAL, each.VAR_POSITIONAL)]
+        self.types = [types[each.name] for each in self.parameters]
+        self.unfilled = [each.name for each in others if each.kind is each.KEYWORD_ONLY and each.default is each.empty]
         self.returns = resolve(signature.return_annotation)
 
     @cached_property
@@ -79,6 +82,20 @@ class Call:
             return decoder(annotation)
         except BadValue as error:
             raise BadValue(f"{what} of {self.name}: {error}") from None
+
+
+def _is_context(parameter: inspect.Parameter, annotation: Any, first: inspect.Parameter) -> bool:
+    if annotation is Any:  # A later `ctx` with a default is more likely a value that was bound to the function.
+        return parameter.name == "ctx" and (parameter is first or parameter.default is parameter.empty)
+    return bool({Context, BlockingContext} & _classes(annotation))
+
+
+def _with_context_at(
+    function: Callable[..., Any], index: int | None, name: str, context: object, /, *inputs: Any, **keywords: Any
+) -> Any:
+    if index is None or index > len(inputs):
+        return function(*inputs, **keywords, **{name: context})
+    return function(*inputs[:index], context, *inputs[index:], **keywords)
 
 
 def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
@@ -159,6 +176,11 @@ class Agent(Generic[P, R]):
 
     def check_ready(self) -> None:
         """Called before a run that uses it starts. Raise `StreamgraphError` to say what must be set or installed."""
+        if unfilled := self.call.unfilled:
+            raise BadValue(
+                f"agent {self.__name__!r} needs the keyword-only parameter {unfilled[0]!r}, but inputs are given by "
+                "position. Give it a default, or bind it with functools.partial."
+            )
 
     # Annotations are read late, as they may name classes that are defined further down the user's module.
     @cached_property

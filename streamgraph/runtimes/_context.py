@@ -72,6 +72,23 @@ def _short(text: object) -> str:
     return storable(str(text))[:MAX_TEXT]
 
 
+def _key_text(key: object) -> str:
+    return storable(str(key))
+
+
+class _Emitted(dict[str | int, Any]):
+    """Keys are stored as text, and can be looked up as they were given to `emit`."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(_key_text(key))
+
+    def __getitem__(self, key: str | int) -> Any:
+        return super().__getitem__(_key_text(key))
+
+    def get(self, key: str | int, default: Any = None, /) -> Any:
+        return super().get(_key_text(key), default)
+
+
 class _Briefing:
     """What an attempt may read."""
 
@@ -179,10 +196,10 @@ class _Briefing:
         return {name: whole[name] for name in granted}
 
     @property
-    def emitted(self) -> Mapping[str, Any]:
+    def emitted(self) -> Mapping[str | int, Any]:
         """The messages of this piece of work that are already out, from any attempt: their values, by key."""
         messages = dict(self._work.messages or {})
-        return {key: plain(message.value, self._session.fetch) for key, message in messages.items()}
+        return _Emitted((key, plain(message.value, self._session.fetch)) for key, message in messages.items())
 
     @property
     def cancelled(self) -> bool:
@@ -211,7 +228,7 @@ class _Briefing:
 
 
 class Context(_Briefing):
-    """The first parameter of an agent that wants one: annotate it as `Context`, or name it `ctx`."""
+    """A parameter of an agent that wants one: annotate it as `Context`, or name it `ctx`."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -236,29 +253,29 @@ class Context(_Briefing):
             self._occurrences[content] += 1
             key = f"{content}:{self._occurrences[content]}"
         self._sent += 1
-        await session.report(facts.Emitted(attempt.id, storable(str(key)), ref))
+        await session.report(facts.Emitted(attempt.id, _key_text(key), ref))
 
     async def flush(self) -> None:
         """Return once all that it has reported is on disk."""
         await self._session.flush()
 
-    async def progress(
-        self,
-        /,
-        done: float | str | None = None,
-        total: float | None = None,
-        message: str | None = None,
-        **details: object,
-    ) -> None:
-        """Say how far it is: `progress(3, 10)`, `progress("reading")`, or both."""
-        if isinstance(done, str):
-            done, message = None, done
+    async def progress(self, /, *parts: float | str | Mapping[str, object] | None, **details: object) -> None:
+        """Say how far it is: `progress(3, 10)`, `progress("reading")`, or both, in any order.
+
+        The numbers are `done` and `total`, and the text is the `message`. Other keywords, or a mapping, are details.
+        """
+        amounts = [part for part in parts if not isinstance(part, str | Mapping)]
+        if any(amount is not None for amount in amounts[2:]):
+            raise BadValue(f"progress takes two numbers, done and total, but got {amounts!r:.80}")
+        given: dict[str, Any] = dict(zip(("done", "total"), amounts, strict=False))
+        for part in (*parts, details):
+            given |= part if isinstance(part, Mapping) else {"message": part} if isinstance(part, str) else {}
+        done, total, message = (given.pop(name, None) for name in ("done", "total", "message"))
         for amount in (done, total):
             if amount is not None and not (isinstance(amount, int | float) and abs(amount) < 2**53):
                 raise BadValue(f"progress counts with finite numbers, but got {amount!r:.80}")
-        shown = {name: _short(jsonable(encode(it), bytes)) for name, it in details.items()}
-        shown_message = message and _short(message)
-        fields = {**shown, "done": done, "total": total, "message": shown_message}
+        shown = {_short(name): _short(jsonable(encode(it), bytes)) for name, it in given.items()}
+        fields = {**shown, "done": done, "total": total, "message": message and _short(message)}
         await self._session.report(
             facts.Progressed(self._attempt.id, {n: it for n, it in fields.items() if it is not None})
         )

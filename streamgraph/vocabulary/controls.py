@@ -1,7 +1,8 @@
 """Controls: instructions from a supervisor or a user. Each is also a dict, whose `type` is its name in snake case."""
 
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 
 from pydantic import Field, StrictBool, TypeAdapter
 
@@ -19,12 +20,25 @@ from streamgraph.vocabulary.plans import (
 
 Text = Annotated[str, Field(max_length=100_000)]
 
+# A type checker takes a field's type for that of its argument, although lists and dicts are accepted and converted.
+# The `__init__`s below tell it so, and do not exist at run time.
+if TYPE_CHECKING:
+    Positions = Sequence[int]
+    SpecLike = OperatorSpec | Mapping[str, Any]
+
+    class _Common(TypedDict, total=False):
+        reason: str
+        evidence: Positions
+        expected_revision: int | None
+else:
+    Positions = Annotated[tuple[PositiveCount, ...], Field(max_length=1000)]
+
 
 class Control(Model):
     type: str
     reason: Text = ""
     """Why, for the audit trail."""
-    evidence: Annotated[tuple[PositiveCount, ...], Field(max_length=1000)] = ()
+    evidence: Positions = ()
     """The positions of the records that prompted it."""
     expected_revision: PositiveCount | None = None
     """Refuse it if the plan has moved on from this revision."""
@@ -59,11 +73,27 @@ class AddOperator(Control):
     type: Literal["add_operator"] = "add_operator"
     operator: OperatorSpec
 
+    if TYPE_CHECKING:
+
+        def __init__(self, *, operator: SpecLike, **common: Unpack[_Common]) -> None: ...
+
 
 class Revise(Control, Revision):
     """Add, redefine or remove operators that have not started, or choose another output."""
 
     type: Literal["revise"] = "revise"
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            add: Sequence[SpecLike] = (),
+            replace: Sequence[SpecLike] = (),
+            remove: Sequence[str] = (),
+            output: str | None = None,
+            **common: Unpack[_Common],
+        ) -> None: ...
 
 
 class CancelOperator(WorkControl):
@@ -165,6 +195,17 @@ class SetBudget(Control):
     group: Name | None = None
     """With neither this nor `operator`, the run's budget."""
 
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *,
+            budget: Budget | Mapping[str, Any],
+            operator: str | None = None,
+            group: str | None = None,
+            **common: Unpack[_Common],
+        ) -> None: ...
+
     def as_data(self) -> dict[str, Any]:
         """Here a field that is given its default value still changes something."""
         return super().as_data() | {"budget": self.budget.model_dump(exclude_unset=True, exclude_none=True)}
@@ -196,6 +237,10 @@ class Finish(Control):
     type: Literal["finish"] = "finish"
     results: tuple[Name, ...] = ()
     """Completed operators: one gives its value, several a dict by name. By default, the plan's output."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, results: Sequence[str] = (), **common: Unpack[_Common]) -> None: ...
 
 
 class Stop(Control):

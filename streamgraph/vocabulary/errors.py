@@ -66,6 +66,11 @@ class RunNotFound(StreamgraphError, LookupError):
 class RunConflict(PlanRejected):
     """The id belongs to a run that was started with another plan or input."""
 
+    def __str__(self) -> str:
+        """Nothing is wrong with the plan, and one move answers every difference."""
+        differences = "; ".join(violation.message for violation in self.violations[:10])
+        return " ".join([f"{differences}.", *dict.fromkeys(violation.fix for violation in self.violations)])
+
 
 class RunFailed(StreamgraphError):
     """The run ended without a result. `status` says how."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, 
 from streamgraph.vocabulary.predicates import Predicate
 
 INPUT = "input"  # The name by which edges read the run's input.
+UNNAMED = "plan"
 
 Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$", max_length=200)]
 Count = Annotated[int, Field(strict=True, ge=0, le=2**53)]
@@ -187,7 +188,7 @@ class Supervision(Model):
 class Plan(Group):
     """A whole graph. Its own group settings hold for every operator."""
 
-    name: Name
+    name: Name = UNNAMED
     objective: str | None = None
     input: Schema | None = None
     """A JSON Schema that the run's input must fit."""
@@ -196,6 +197,10 @@ class Plan(Group):
     operators: tuple[OperatorSpec, ...]
     groups: dict[Name, Group] | None = None
     supervisor: Supervision | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        """Readers of a stored plan can rely on its name."""
+        return super().as_data() | {"name": self.name}
 
 
 class Revision(Model):

@@ -11,6 +11,7 @@ AGENTS = """
 from typing import assert_type
 from streamgraph.builder import Graph, Stream
 from streamgraph.runtimes import BlockingContext, Context
+from streamgraph.vocabulary import controls
 from streamgraph.vocabulary.outcomes import Outcome, Verdict, Verified
 from streamgraph.vocabulary.predicates import field
 
@@ -49,6 +50,11 @@ g.task("four", variadic, one, one, one, one)
 g.task("named", "from-the-catalog", found, one)
 g.task("anonymous", lambda text: len(text), report)
 g.output = report
+assert_type(Graph(input=int).input, Stream[int, int])
+controls.SetBudget(budget={"tokens": 2000}, reason="more", evidence=[3])
+controls.Revise(add=[{"name": "a", "kind": "gate"}], remove=["b"])
+controls.AddOperator(operator={"name": "a", "kind": "gate"})
+controls.Finish(results=["a"])
 """
 
 WRONG = """
@@ -68,6 +74,8 @@ g.quorum("m", found)
 g.task("n", polish, g.gate("ok", one))
 g.loop("o", polish, one)
 one.items
+controls.SetBudget(budget=5)
+controls.Revise(ad=[])
 """
 
 

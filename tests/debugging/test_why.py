@@ -25,7 +25,7 @@ async def test_a_failed_run_names_its_root_failure_and_waste(db, read):
     assert why.wasted_total.usage.tokens == 200
     assert [(it.spent, it.left) for it in why.budget if it.unit == "tokens"] == [(510, 490)]
     assert [(it.action, it.subject) for it in why.openings.shown] == [("fork", "failed")]
-    assert [it.record.actor.kind for it in why.interventions.shown] == ["policy"]
+    assert not why.interventions  # A retry is routine.
 
     report = read().why("report")
     assert report.summary == "report was blocked: research[2] failed: ValueError: no data for 2"
