@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -28,7 +30,8 @@ class Server:
         (folder / "password").write_text(PASSWORD)
         if self._user:
             shutil.chown(folder, self._user)
-        self._call("initdb", "-U", "tester", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "--no-sync")
+        options = ["-U", "tester", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "--no-sync", "data"]
+        subprocess.run([programs() / "initdb", *options], cwd=folder, user=self._user, check=True, capture_output=True)
 
     def url(self, port=None, user="tester", password=PASSWORD, database="postgres", **settings):
         query = "&".join(f"{name}={value}" for name, value in settings.items())
@@ -48,11 +51,17 @@ class Server:
         self.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'streamgraph'")
 
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories="
-        self._call("pg_ctl", "start", "-l", "log", "-o", options)
+        """As a child and not a daemon, so that it ends with a process group that is killed."""
+        settings = ["-c", "listen_addresses=127.0.0.1", "-c", "unix_socket_directories="]
+        command = [programs() / "postgres", "-D", "data", "-p", str(self.port), *settings]
+        self._process = subprocess.Popen(command, cwd=self._folder, user=self._user, stderr=subprocess.DEVNULL)
+        while subprocess.run([programs() / "pg_isready", "-qh", "127.0.0.1", "-p", str(self.port)]).returncode:
+            assert self._process.poll() is None, "PostgreSQL did not start"
+            time.sleep(0.05)
 
     def crash(self):
-        self._call("pg_ctl", "stop", "-m", "immediate")
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
 
     @contextmanager
     def away(self):
@@ -61,10 +70,6 @@ class Server:
             yield
         finally:
             self.start()
-
-    def _call(self, program, *arguments):
-        command = [programs() / program, *arguments, "-D", "data"]
-        subprocess.run(command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""DBOS on SQLite, tuned: a write-ahead log, and one executor thread so that its writers do not fight for the lock."""
+"""DBOS on SQLite, tuned: a write-ahead log, and one executor thread so that its writers do not fight for the lock.
+
+On PostgreSQL it has 16 threads. Without a limit, a fan-out starts hundreds, which fight for the interpreter.
+"""
 
 import asyncio
 import sqlite3
@@ -87,17 +90,12 @@ async def _lanes(n: int) -> int:
 
 @contextmanager
 def _launched(trial: Trial) -> Iterator[None]:
-    with closing(sqlite3.connect(trial.db)) as store:
-        store.execute("PRAGMA journal_mode = WAL")  # The file remembers it.
-    DBOS(
-        config={
-            "name": "benchmark",
-            "system_database_url": f"sqlite:///{trial.db}",
-            "max_executor_threads": 1,
-            "enable_otlp": False,
-            "log_level": "ERROR",
-        }
-    )
+    database: dict[str, object] = {"system_database_url": trial.db, "max_executor_threads": 16}
+    if not isinstance(trial.db, str):  # A file, not a server's URL.
+        with closing(sqlite3.connect(trial.db)) as store:
+            store.execute("PRAGMA journal_mode = WAL")  # The file remembers it.
+        database = {"system_database_url": f"sqlite:///{trial.db}", "max_executor_threads": 1}
+    DBOS(config={"name": "benchmark", **database, "enable_otlp": False, "log_level": "ERROR"})
     DBOS.launch()
     try:
         yield

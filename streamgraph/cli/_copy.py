@@ -35,7 +35,7 @@ def copy(runs: tuple[str, ...], to: str, unfinished: bool, kinds: str | None, db
     from streamgraph.vocabulary.errors import StoreAway, StreamgraphError
 
     own = Code(kinds).kinds()
-    copied, present, refused = [], [], {}
+    copied, present, refused = list[str](), list[str](), {}
     with open_store(db) as source:
         ids = [
             info.id for info in (map(source.info, dict.fromkeys(runs)) if runs else source.runs(archived=None)[::-1])

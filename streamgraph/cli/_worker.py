@@ -8,7 +8,9 @@ from streamgraph.cli import _options as options
 from streamgraph.cli._text import tell
 
 if TYPE_CHECKING:
+    from streamgraph.builder import Graph
     from streamgraph.host import Host
+    from streamgraph.vocabulary.plans import Plan
 
 
 @click.command()
@@ -35,7 +37,7 @@ def worker(
 
     targets = [split_target(file) for file in files if is_python(file)]
     modules = {file: Code(file, for_graph=True) for file in dict.fromkeys(file for file, _ in targets)}
-    graphs = [
+    graphs: list[Graph[Any] | Plan] = [
         *(modules[file].graph(name) for file, name in targets),
         *(load_plan(file) for file in files if not is_python(file)),
     ]

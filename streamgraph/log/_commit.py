@@ -5,9 +5,8 @@ database stores a commit only if every such cell is still the same, so the fence
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamgraph.log._contract import Append, RunInfo
@@ -19,7 +18,7 @@ from streamgraph.log._runs import Runs
 from streamgraph.vocabulary.errors import RunNotFound, StoreDamaged
 
 
-class _Tail(NamedTuple):
+class _Tail(Struct, gc=False):
     """A run that this host holds, and where its next frame goes."""
 
     info: RunInfo
@@ -41,7 +40,9 @@ class Committer:
         for append in appends:
             groups.setdefault(append.run, []).append(append)
         try:
-            with self._db.at_once() if at_once else nullcontext(True) as free:
+            if not at_once:
+                return groups.keys() - self._write(groups)
+            with self._db.at_once() as free:
                 return groups.keys() - self._write(groups) if free else None
         except BaseException as error:
             for run in groups:
@@ -87,7 +88,7 @@ class Committer:
             return None
 
     def _extend(self, tail: _Tail, group: list[Append]) -> Entry:
-        info, cell, index, position = tail
+        info, cell, index, position = tail.info, tail.cell, tail.frames, tail.position
         run, changed = info.id, cell is None
         entry = Entry(run, cell, index, labels=list(info.labels.items()) if changed else [])
         for append in group:

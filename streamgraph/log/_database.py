@@ -20,7 +20,7 @@ class Payload(NamedTuple):
     content: bytes
 
 
-class Entry(msgspec.Struct):
+class Entry(msgspec.Struct, gc=False):
     """One run's part of a commit."""
 
     run: str

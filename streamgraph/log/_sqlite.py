@@ -51,6 +51,8 @@ class Sqlite(Database):
         self.name = str(self.path)
         self._wal = f"{self.path}-wal"
         self._door = Door(self.path)
+        self._known: dict[str, tuple[int, bytes]] = {}
+        self._known_at = 0
         self._commits = 0
         self._next_wal_look = 0.0
         self._closed = False
@@ -93,9 +95,9 @@ class Sqlite(Database):
 
     def write(self, entries: Sequence[Entry]) -> set[str]:
         if not self._closed and self.sql.in_transaction:
-            return append(self.sql, entries)
+            return self._append(entries)
         with self.writing():
-            return append(self.sql, entries)
+            return self._append(entries)
 
     @contextmanager
     def at_once(self) -> Iterator[bool]:
@@ -107,6 +109,7 @@ class Sqlite(Database):
                 yield True
                 self.sql.execute("COMMIT")
             except BaseException:
+                self._known.clear()
                 self.sql.rollback()
                 raise
         except _FAULTS as fault:
@@ -114,6 +117,7 @@ class Sqlite(Database):
         self._commits += 1
 
     def transact(self, work: Callable[[], T], exclusive: str | None = None) -> T:
+        self._known.clear()
         with self.writing():
             return work()
 
@@ -158,6 +162,7 @@ class Sqlite(Database):
                 yield
                 self.sql.execute("COMMIT")
             except BaseException:
+                self._known.clear()
                 self.sql.rollback()
                 raise
         except _FAULTS as fault:
@@ -251,6 +256,14 @@ class Sqlite(Database):
             raise self._foreign()
         self.check_format(version, VERSION)
         return False
+
+    def _append(self, entries: Sequence[Entry]) -> set[str]:
+        """What was read of a run's row holds until another connection commits, which SQLite tells under the lock."""
+        [(version,)] = self.sql.execute("PRAGMA data_version")
+        if version != self._known_at:
+            self._known_at = version
+            self._known.clear()
+        return append(self.sql, entries, self._known)
 
     def _begin(self, connection: sqlite3.Connection) -> None:
         if not self._begin_at_once(connection):

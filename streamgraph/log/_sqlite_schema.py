@@ -31,15 +31,23 @@ CREATE TABLE letters (id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER, cell BL
 CREATE TABLE ledger (one INTEGER PRIMARY KEY, cell BLOB)
 """
 
+_FIND = "SELECT number, cell FROM runs WHERE id = ?"
 
-def append(sql: sqlite3.Connection, entries: Sequence[Entry]) -> set[str]:
-    """`Database.write`, inside a transaction."""
-    found = [sql.execute("SELECT number, cell FROM runs WHERE id = ?", (each.run,)).fetchone() for each in entries]
-    if stale := {each.run for each, row in zip(entries, found, strict=True) if not _as_expected(each, row)}:
+
+def append(sql: sqlite3.Connection, entries: Sequence[Entry], known: dict[str, tuple[int, bytes]]) -> set[str]:
+    """`Database.write`, inside a transaction. `known` has the numbers and cells of runs that need not be read again."""
+    found = [known.get(each.run) or sql.execute(_FIND, (each.run,)).fetchone() for each in entries]
+    if stale := {
+        each.run for each, row in zip(entries, found, strict=True) if each.expected != (row and (row[1] or b""))
+    }:
         return stale
     cells: list[tuple[int, bytes]] = []
     for entry, row in zip(entries, found, strict=True):
         number = row[0] if row else _create(sql, entry)
+        if entry.columns:
+            known.pop(entry.run, None)
+        else:
+            known[entry.run] = row
         if row and (columns := entry.columns):
             changes = columns.status, columns.holder, columns.cell, number
             sql.execute("UPDATE runs SET status = ?, holder = ?, cell = ? WHERE number = ?", changes)
@@ -60,10 +68,6 @@ def append(sql: sqlite3.Connection, entries: Sequence[Entry]) -> set[str]:
             sql.execute("DELETE FROM letters WHERE id = ? AND run = ?", (letter, number))
     sql.executemany("REPLACE INTO frames VALUES (?, ?)", cells)
     return set()
-
-
-def _as_expected(entry: Entry, row: tuple[int, object] | None) -> bool:
-    return row is None if entry.expected is None else row is not None and row[1] == entry.expected
 
 
 def _create(sql: sqlite3.Connection, entry: Entry) -> int:

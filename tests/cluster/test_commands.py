@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from cluster import orders
+from importers.recordings import session
 from support import until
 
 import streamgraph as sg
@@ -73,7 +74,7 @@ async def test_a_worker_executes_what_is_submitted_and_leaves_when_told(spawn, u
 
 
 async def test_no_command_shows_or_stores_the_password(command, url):
-    command("run", orders.__file__, "--input", "1", "--id", "ran", "--db", url)
+    command("run", orders.__file__, "1", "--id", "ran", "--db", url)
     async with sg.Host(url) as host:
         await host.start(growing(), [], id="waiting")
     assert "--db 'postgresql://tester@" in command("show", "waiting", "--db", url)
@@ -82,3 +83,10 @@ async def test_no_command_shows_or_stores_the_password(command, url):
     command("show", "missing", "--db", url, code=2)
     with open_store(url) as store:
         assert "hunter2" not in repr([store.info("ran"), *store.frames("ran")])
+
+
+def test_an_imported_run_is_copied_too(command, db, url, tmp_path):
+    command("import", session(tmp_path / "recording"), "--id", "r", "--db", url)
+    command("copy", "--db", url, "--to", db)
+    assert contents(db) == contents(url)
+    assert command("show", "r", "--db", db, "--json")["totals"]["tool_calls"] > 0
