@@ -75,9 +75,9 @@ BENCHMARKS = {
     "postgres_sizing": [
         Figure("a step of a loop", _case(headline.__name__, "loop", 1000)["step_us"]),
         Figure("a step of a fan-out", _case(headline.__name__, "fan_out", 10_000)["step_us"]),
-        Figure("a step of 1,000 runs at once", _case(headline.__name__, "runs", 1000)["step_us"]),
-        Figure("a submitted run, adopted and executed", _case(__name__, "submitted", 200)["step_us"]),
-        Figure("a no-op step of a short run", _case(headline.__name__, "runs", 1000)["step_bytes"]),
+        Figure("a step of 500 runs at once", _case(headline.__name__, "runs", 500)["step_us"]),
+        Figure("a submitted run, adopted and executed", _case(__name__, "submitted", 40)["step_us"]),
+        Figure("a no-op step of a short run", _case(headline.__name__, "runs", 500)["step_bytes"]),
         Figure("a round that returns 1 KB", _case(storage.__name__, "kilobytes", 1000)["step_bytes"], at_most=2048),
         Figure("a round that adds 1 KB", _case(storage.__name__, "transcript", 1000)["step_bytes"], at_most=2048),
     ],
