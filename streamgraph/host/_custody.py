@@ -16,7 +16,7 @@ from streamgraph.host._coordinator import Coordinator
 from streamgraph.host._engine import Engine, logger
 from streamgraph.host._leases import Leases
 from streamgraph.kernel import Kernel
-from streamgraph.log import RunInfo, Store
+from streamgraph.log import Letter, RunInfo, Store
 from streamgraph.replay import payloads_of, rebuild
 from streamgraph.values import storable
 from streamgraph.vocabulary import facts
@@ -124,8 +124,10 @@ class Custody:
             await self._park(info, obstacle)
             raise RunSuspended(f"run {run!r} is parked: {obstacle}")
         self._unfit.discard(run)
-        coordinator.tentative = True  # A stop may be waiting in its inbox.
+        letters = await engine.storage.write(lambda store: store.letters())
+        engine.require_open()
         coordinator.begin(coordinator.kernel, info, facts.Resumed())
+        self._deliver(letters)  # Before anything starts: a stop may have been waiting.
         await self.read_letters()
         await coordinator.flush()
 
@@ -146,8 +148,11 @@ class Custody:
         self.look()
 
     async def read_letters(self) -> None:
+        self._deliver(await self._engine.storage.write(lambda store: store.letters()))
+
+    def _deliver(self, letters: list[Letter]) -> None:
         coordinators = self._engine.coordinators
-        for letter in await self._engine.storage.write(lambda store: store.letters()):
+        for letter in letters:
             coordinator = coordinators.get(letter.run)
             if coordinator and not coordinator.leaving and letter.id not in coordinator.letters:
                 coordinator.letters[letter.id] = False
