@@ -15,7 +15,7 @@ from streamgraph.vocabulary.records import RecordType
 PACKAGES = ["streamgraph"] + [
     each.name
     for each in pkgutil.iter_modules(sg.__path__, "streamgraph.")
-    if each.ispkg and "vocabulary" not in each.name
+    if each.ispkg and each.name not in ("streamgraph.vocabulary", "streamgraph.adapters")  # Their modules are public.
 ]
 
 PROMISED = {
