@@ -20,7 +20,8 @@ from campaigns._bugs import BUGS, Bug
 
 ROOT = Path(__file__).parent.parent
 MEMORY_BYTES = 2 * 2**30
-_PYTEST = "-m pytest -x -q -p no:cacheprovider --timeout 30"
+# An event loop can swallow the exception of a timeout by signal.
+_PYTEST = "-m pytest -x -q -p no:cacheprovider --timeout 20 --timeout-method thread"
 CHECKS = {
     "check_operator": f"{_PYTEST} tests/testing/test_builtin_kinds.py",
     "simulator": "-m streamgraph.testing --seeds 1500",
@@ -35,7 +36,7 @@ TRIED = {
     "scheduler": ["simulator"],
     "host": ["commit tests", "permit tests", "kills"],
 }
-_FINDING = re.compile(r"broken law: (.*)|^FAILED \S+::(\w+)|^Error: ([^:\n]*)", re.MULTILINE)
+_FINDING = re.compile(r"broken law: (.*)|^FAILED \S+::(\w+)|^Error: ([^:\n]*)|\+ (Timeout) \+", re.MULTILINE)
 
 
 @click.command()
