@@ -33,6 +33,7 @@ const BOOKKEEPING = [
   "retry_at",
   "step",
   "items",
+  "effects",
 ];
 
 export function OperatorPanel({ answer }: { answer: Answer<Detail> }) {

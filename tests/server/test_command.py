@@ -47,7 +47,7 @@ def test_a_mistyped_store_is_an_error_and_is_not_created(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-async def test_a_stalled_subscriber_keeps_no_record_from_the_others(db):
+async def test_subscribers_in_another_process_get_every_record(db):
     trial = Trial(db.parent)
     await inspector.watched(trial, subscribers=4, rounds=5)  # It checks what each of them got.
     assert trial.readings

@@ -2,9 +2,11 @@
 
 import asyncio
 
+import httpx
 from server.parts import approval, at_gate, client, events_in, finished
 
 import streamgraph as sg
+from streamgraph.server import Caller, create_app
 
 
 def positions(response):
@@ -34,3 +36,27 @@ async def test_many_follow_a_live_run_and_one_too_many_is_told_so_until_a_place_
         expected = list(range(1, (await run.snapshot()).position + 1))
         assert [positions(await each) for each in following] == [expected] * 20
         assert positions(await api.get("/runs/r/events")) == expected
+
+
+async def test_one_that_stalls_delays_nobody_and_then_misses_nothing(db):
+    app, stalled, go_on = create_app(db, lambda request: Caller()), asyncio.Event(), asyncio.Event()
+
+    async def network(scope, receive, send):
+        async def clogged(message):
+            if scope["query_string"] == b"slow" and message.get("body"):
+                stalled.set()
+                await go_on.wait()
+            await send(message)
+
+        await app(scope, receive, clogged)
+
+    web = httpx.AsyncClient(transport=httpx.ASGITransport(network), base_url="http://localhost/api/runs/r")
+    async with sg.Host(db) as host, web:
+        run = await at_gate(host, "r")
+        slow, quick = (asyncio.create_task(web.get(path)) for path in ("/events?slow", "/events"))
+        await stalled.wait()
+        await run.control(await approval(run))
+        seen = positions(await quick)
+        assert seen == list(range(1, (await run.snapshot()).position + 1)) and not slow.done()
+        go_on.set()
+        assert positions(await slow) == seen
