@@ -1,8 +1,6 @@
-"""The examples run from the command line, and those in the manual run as they are written."""
+"""The examples run from the command line."""
 
-import ast
 import asyncio
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -48,11 +46,3 @@ async def test_the_diamond_publishes_only_what_a_person_approves(db, tmp_path, d
             if process.returncode is None:
                 process.kill()
     assert page.read_text() == question.payload + "\n" if decision == "approve" else not page.exists()
-
-
-@pytest.mark.parametrize("page", ["graphs.md", "failure.md"])
-async def test_the_manuals_examples_hold(db, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert blocks
-    async with sg.Host(db) as host:
-        await eval(compile("\n".join(blocks), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {"sg": sg, "host": host})

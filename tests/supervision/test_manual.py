@@ -1,4 +1,4 @@
-"""The manual is executed: its table of effects cell by cell, and its examples as programs."""
+"""The manual's table of effects is executed cell by cell, and the example that it links to is run."""
 
 import asyncio
 import re
@@ -129,11 +129,6 @@ def python(folder, *arguments):
     done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize("code", re.findall(r"```python\n(.*?)```", MANUAL, re.S), ids=["function", "tools"])
-def test_examples_print_what_they_say(tmp_path, code):
-    assert python(tmp_path, "-c", code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
 
 
 def test_the_audit_of_the_example_reads_as_its_story(tmp_path):

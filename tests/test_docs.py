@@ -1,0 +1,251 @@
+"""The manual is executed: its Python runs, its commands parse, its links lead somewhere, and its reference is whole.
+
+A page's Python blocks run in order as one program, in an empty folder and on a virtual clock. They may use `sg`, an
+open `host`, a top-level `await`, and what `GIVEN` has for that page. A comment after a `print` is the line that it
+prints, unless it is a sentence, and a test that takes `run_graph` is called. A block that begins with `# Needs` wants
+a model, a server or a cluster, and is only compiled.
+"""
+
+import ast
+import asyncio
+import inspect
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import get_args
+
+import click
+import pytest
+from click.testing import CliRunner
+from support import check_replays
+
+import streamgraph as sg
+from streamgraph.cli import main
+from streamgraph.contract import Key
+from streamgraph.testing import Stub, VirtualLoop, run_graph
+from streamgraph.vocabulary.outcomes import RunStatus, Status
+from streamgraph.vocabulary.records import RecordType
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, *languages):
+    """Each block's text, after as many blank lines as make a traceback's line numbers those of the page."""
+    text = page.read_text()
+    return ["\n" * text.count("\n", 0, it.start(2)) + it[2] for it in FENCE.finditer(text) if it[1] in languages]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+async def scope(question: str) -> list[str]:
+    return ["database", "cache", "network"]
+
+
+async def research(ctx: sg.Context, topic: str) -> str:
+    await ctx.usage(tokens=500, model="small")
+    return f"{topic} looks slow"
+
+
+async def write(findings: list[str]) -> str:
+    return "; ".join(findings)
+
+
+def a_graph():
+    g = sg.Graph("latency")
+    return {"g": g, "topics": g.task("scope", scope, g.input), "research": research}
+
+
+def a_run(db):
+    given = a_graph()
+    g = given["g"]
+    g.output = g.task("report", write, g.map("research", research, given["topics"].items, needs={"model": 1}))
+
+    async def record():
+        async with sg.Host(db, limits={"model": 2}) as host:
+            await (await host.start(g, "Why is checkout slow?", id="r1")).result()
+
+    asyncio.run(record())
+
+
+def a_recording(patch):
+    from streamgraph.projections import importers
+
+    message = {"role": "user", "content": "Review this"}
+    line = {"type": "user", "uuid": "1", "sessionId": "s", "timestamp": "2026-01-01T00:00:00Z", "message": message}
+    Path("session.jsonl").write_text(json.dumps(line) + "\n")
+    follow = importers.follow_recording  # It goes on for ever, so only its first report is taken.
+    patch.setattr(importers, "follow_recording", lambda *args, **options: [next(follow(*args, **options))])
+
+
+def a_search():
+    async def search(question: str) -> list[str]:
+        return [question]
+
+    g = sg.Graph("search")
+    g.output = g.task("search", search, g.input, retry=1)
+    return {"graph": g, "Stub": Stub, "Key": Key}
+
+
+def an_app():
+    from fastapi import FastAPI
+
+    return {"app": FastAPI()}
+
+
+def tools(patch):
+    for provider in ("OPENAI", "ANTHROPIC"):  # A client is made, and never called.
+        patch.setenv(f"{provider}_API_KEY", "unused")
+
+    def search(query: str) -> str:
+        return f"nothing on {query}"
+
+    def file_ticket(title: str) -> str:
+        return f"filed {title}"
+
+    return {"search": search, "file_ticket": file_ticket}
+
+
+# What a page takes for granted: each sets up its files, and returns any names.
+GIVEN = {
+    "agents.md": tools,
+    "debugging.md": lambda _: a_run("streamgraph.db"),
+    "importing.md": a_recording,
+    "inspector.md": lambda _: an_app(),
+    "opentelemetry.md": lambda _: a_run("runs.db"),
+    "plans.md": lambda _: {"scope": scope, "research": research, "write": write},
+    "scheduling.md": lambda _: a_graph(),
+    "testing.md": lambda _: a_search(),
+}
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """An empty folder, in which every new event loop is virtual. Whatever is recorded there must replay."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("STREAMGRAPH_DB", raising=False)
+    monkeypatch.setattr(asyncio.events, "new_event_loop", VirtualLoop)
+    yield
+    for db in tmp_path.glob("*.db"):
+        check_replays(db)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_runs_and_prints_what_it_says(page, sandbox, monkeypatch, capsys):
+    program = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", program)
+    names = vars(program)
+    names.update(GIVEN.get(page.name, lambda _: None)(monkeypatch) or {}, sg=sg)
+    with asyncio.Runner() as runner:
+        host = names["host"] = runner.run(sg.Host("given.db").__aenter__())
+        try:
+            for block in blocks(page, "python"):
+                code = compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+                if block.lstrip().startswith("# Needs"):
+                    continue
+                if awaited := eval(code, names):
+                    runner.run(awaited)
+                printed = iter(capsys.readouterr().out.splitlines())
+                for promised in re.findall(r"print\(.*\)  # (.*[^.\n])$", block, re.M):
+                    assert promised in printed
+        finally:
+            runner.run(host.__aexit__())
+    for name, test in list(names.items()):
+        if name.startswith("test_") and "run_graph" in inspect.signature(test).parameters:
+            test(run_graph)
+
+
+def commands(page):
+    """The arguments of each command in a block, which is whole, and of each in the text, which may not be."""
+    for block in blocks(page, "sh", "console"):
+        for line in re.findall(r"(?:^ *|\$ |&& )(?:\S*/)?streamgraph (.*)", block.replace("\\\n", ""), re.M):
+            words = shlex.split(line, comments=True)
+            yield words[: next((n for n, word in enumerate(words) if word in ("|", ">", "&", "&&")), None)], True
+    for span in re.findall(r"`streamgraph\s([^`]*)`", prose(page)):
+        yield shlex.split(span), False
+
+
+@each_page
+def test_commands_parse(page, monkeypatch):
+    monkeypatch.setattr(click.Path, "convert", lambda self, value, *_: value)  # The reader's files are not here.
+    for words, whole in commands(page):
+        name, *arguments = words
+        if name.isupper() or name.startswith("-"):
+            continue
+        assert name in main.commands, words
+        command = main.commands[name]
+        if whole:
+            command.make_context(name, arguments).close()
+        else:
+            known = {option for param in command.params for option in (*param.opts, *param.secondary_opts)}
+            assert {word.partition("=")[0] for word in arguments if word.startswith("--")} <= known | {"--help"}, words
+
+
+def test_the_first_run_goes_as_it_is_shown(sandbox):
+    page, script = ROOT / "docs/first-run.md", Path("grade.py")
+    script.write_text(blocks(page, "python")[0])
+    for block in blocks(page, "console"):
+        for exchange in block.split("$ streamgraph ")[1:]:
+            command, *shown = exchange.splitlines()
+            if command.startswith("fork"):
+                script.write_text(script.read_text().replace(", careless=True", ""))
+            sys.modules.pop("grade", None)
+            done = CliRunner().invoke(main, shlex.split(command))
+            assert done.exit_code == 0, done.output
+            for line in set(shown) - {"^C"}:
+                assert line.removesuffix("...") in done.output
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def public(cls):
+    return [name for name in dir(cls) if not name.startswith("_")]
+
+
+SECTIONS = {
+    "Reference": sg.__all__,
+    "Graph": [*public(sg.Graph), *public(sg.Stream)],
+    "Host": [*public(sg.Host), *inspect.signature(sg.Host).parameters],
+    "Run": public(sg.Run),
+    "Context": public(sg.Context),
+    "Records": [*get_args(RecordType), *public(sg.RecordView)],
+    "Statuses": [*get_args(Status), *get_args(RunStatus)],
+    "Snapshot": sg.Snapshot.__struct_fields__,
+}
+
+
+@pytest.mark.parametrize("heading", SECTIONS)
+def test_the_reference_names_everything(heading):
+    text = (ROOT / "docs/reference.md").read_text()
+    section = re.search(rf"^(#+) {heading}\n.*?(?=^\1 |\Z)", text, re.S | re.M)[0]
+    assert set(SECTIONS[heading]) - set(re.findall(r"`(?:await |@)?(\w+)", section)) == set()
+
+
+def test_the_reference_has_every_failure_code():
+    sources = [path for folder in ("streamgraph", "operators") for path in (ROOT / folder).rglob("*.py")]
+    engine = "".join(path.read_text() for path in sources if "testing" not in path.relative_to(ROOT).parts)
+    codes = set(re.findall(r'\b(?:Failure|Rejected|failing|_fail)\(\s*(?:item, )?"(\w+)"', engine))
+    text = (ROOT / "docs/reference.md").read_text().partition("## Failure codes")[2].partition("\n## ")[0]
+    assert codes and codes - set(re.findall(r"`(\w+)`", text)) == set()
