@@ -56,13 +56,17 @@ def _in_order(topology: Topology, controls: list[c.Control]) -> list[c.Control]:
     sources = {name: [edge.source for edge in each.spec.inputs] for name, each in topology.operators.items()}
     depths = {name: depth for depth, name in enumerate(TopologicalSorter(sources).static_order(), 1)}
     revised = {spec.name for each in controls if isinstance(each, c.Revise) for spec in each.replace}
+    groups = {group for each in topology.operators.values() for group in each.groups}
 
     def rank(control: c.Control) -> float:
         if isinstance(control, c.InvalidateResult | c.RetryOperator):
             return -depths.get(control.operator, 0)
         if isinstance(control, c.ReplaceResult) and control.operator not in revised:
             return -depths.get(control.operator, 0)
-        return -inf if isinstance(control, c.SetBudget) and not (control.operator or control.group) else 0
+        if isinstance(control, c.SetBudget):  # That of something which the fork adds or redefines must follow that.
+            known = control.operator in (None, *topology.operators) and control.group in (None, *groups)
+            return -inf if known and control.operator not in revised else 0
+        return 0
 
     return sorted(controls, key=rank)
 

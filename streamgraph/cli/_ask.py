@@ -6,7 +6,6 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
-import msgspec
 
 from streamgraph.cli import _options as options
 from streamgraph.cli._mcp import budget_option
@@ -15,29 +14,6 @@ from streamgraph.cli._text import one_line, tell
 if TYPE_CHECKING:
     from streamgraph.assistant import Assistant
     from streamgraph.cli._drive import Begin
-
-
-class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
-    """What was typed, and where. It is stored with each run, so that `resume` finds the catalog again."""
-
-    folder: str
-    catalog: str | None
-    agents: str | None
-    model: str | None
-    limits: dict[str, Any]
-    replans: int
-
-    def assistant(self, db: str, grace: float, budget: dict[str, Any] | None = None) -> "Assistant":
-        from streamgraph.assistant import Assistant
-        from streamgraph.cli._code import Code
-
-        if os.path.isdir(self.folder):
-            os.chdir(self.folder)
-        code = Code(self.agents, catalog=self.catalog)
-        catalog, settings = code.whole_catalog(self.limits), code.host_settings()
-        return Assistant(
-            db, catalog, model=self.model, budget=budget, replans=self.replans, shutdown_grace=grace, **settings
-        )
 
 
 @click.command()
@@ -77,6 +53,8 @@ def ask(
     """
     if objective is None and as_json:
         raise click.UsageError("--json reports one answer, so it needs an OBJECTIVE.")
+    from streamgraph.cli._setup import Setup
+
     db, setup = options.full_path(db), Setup(os.getcwd(), **typed)
     assistant, source = setup.assistant(db, grace, budget), msgspec.json.encode(setup).decode()
     if objective is None:
@@ -95,6 +73,10 @@ def ask(
 
 def resume_if_asked(run: str, source: str | None, db: str, grace: float, as_json: bool) -> None:
     """If `ask` started this run, follow it as that would, and exit."""
+    import msgspec
+
+    from streamgraph.cli._setup import Setup
+
     try:
         setup = msgspec.json.decode(source or "", type=Setup)
     except msgspec.DecodeError:
