@@ -1,4 +1,4 @@
-"""A commit is quick, so a kill seldom lands between an early acknowledgement and the sync. This looks there directly."""
+"""A kill seldom lands between an early acknowledgement and the sync, so this looks there directly."""
 
 import streamgraph as sg
 
