@@ -75,6 +75,7 @@ class Remote(Runtime):
         return Call(self, self.__name__)
 
     def check_ready(self) -> None:
+        super().check_ready()
         self._task.connect()
 
     async def run(self, ctx: Context, *inputs: Any, **keywords: Any) -> Any:

@@ -56,7 +56,7 @@ def ask(
     from streamgraph.cli._setup import Setup
 
     db, setup = options.full_path(db), Setup(os.getcwd(), **typed)
-    assistant, source = setup.assistant(db, grace, budget), msgspec.json.encode(setup).decode()
+    assistant, source = setup.assistant(db, grace, budget), setup.as_text()
     if objective is None:
         from streamgraph.cli._chat import chat
 

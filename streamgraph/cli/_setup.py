@@ -19,6 +19,9 @@ class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
     limits: dict[str, Any]
     replans: int
 
+    def as_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
     def assistant(self, db: str, grace: float, budget: dict[str, Any] | None = None) -> Assistant:
         if os.path.isdir(self.folder):
             os.chdir(self.folder)

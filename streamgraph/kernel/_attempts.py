@@ -193,7 +193,8 @@ def _on_failed(kernel: Kernel, fact: facts.Failed) -> None:
         if attempt.external:
             _doubt(attempt, error, ended.position, owns_work)
     else:
-        _went_wrong(attempt, facts.Failed(attempt.id, error, fact.trace, fact.not_performed, fact.retry_after))
+        retry_after = None if attempt.overruled else fact.retry_after  # A timeout costs a retry, whatever came of it.
+        _went_wrong(attempt, facts.Failed(attempt.id, error, fact.trace, fact.not_performed, retry_after))
 
 
 def _on_abandoned(kernel: Kernel, fact: facts.Abandoned) -> None:

@@ -28,7 +28,7 @@ class Runs:
         lock = self._db.for_update if to_change else ""
         for number, cell in self._db.rows(f"SELECT number, cell FROM runs WHERE id = ?{lock}", run):
             info = RUN.unseal(cell)
-            if info is None or info.id != run or not isinstance(number, int):
+            if info is None or info.id != run or not (isinstance(number, int) and 0 <= number < 2**31 - 1):
                 raise self._db.damaged(f"the description of run {run!r} does not match its checksum")
             return Row(number, info, cell)
         if not self._suggest:

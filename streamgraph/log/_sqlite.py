@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from streamgraph.log._contract import Standing
 from streamgraph.log._database import Database, Entry, bad_text, closed
@@ -105,16 +105,17 @@ class Sqlite(Database):
             if self._checkpoint_is_due() or not self._begin_at_once(self.sql):
                 yield False
                 return
-            try:
-                yield True
-                self.sql.execute("COMMIT")
-            except BaseException:
-                self._known.clear()
-                self.sql.rollback()
-                raise
-        except _FAULTS as fault:
-            raise self._explain(fault) from fault
+            yield True
+            self.sql.execute("COMMIT")
+        except BaseException as error:
+            self._undo(error)
         self._commits += 1
+
+    def _undo(self, error: BaseException) -> NoReturn:
+        self._known.clear()
+        with self.reading():
+            self.sql.rollback()
+            raise error
 
     def transact(self, work: Callable[[], T], exclusive: str | None = None) -> T:
         self._known.clear()
@@ -157,16 +158,11 @@ class Sqlite(Database):
         """One transaction, which is synced when the block ends and undone if it raises."""
         self.require_writer()
         try:
-            try:
-                self._begin(self.sql)
-                yield
-                self.sql.execute("COMMIT")
-            except BaseException:
-                self._known.clear()
-                self.sql.rollback()
-                raise
-        except _FAULTS as fault:
-            raise self._explain(fault) from fault
+            self._begin(self.sql)
+            yield
+            self.sql.execute("COMMIT")
+        except BaseException as error:
+            self._undo(error)
         self._commits += 1
         # The commit stands whatever happens here, and the next one tries again.
         with suppress(*_FAULTS):
