@@ -21,6 +21,7 @@ from streamgraph.contract import (
 )
 
 VERDICTS = ("pass", "fail", "uncertain")
+NO_FINDINGS = encode([])
 
 
 class VerifyOptions(Options):
@@ -56,8 +57,8 @@ class Verify(PerItem):
             op.give(result)
             return
         verdict = op.text(result.value, "verdict") or op.text(result.value)
-        findings = op.pick(result.value, "findings") or encode([])
-        if verdict in VERDICTS and op.split(findings) is not None:
+        findings = op.pick(result.value, "findings") or NO_FINDINGS
+        if verdict in VERDICTS and (findings == NO_FINDINGS or op.split(findings) is not None):
             fields = {"verdict": encode(verdict), "findings": findings, "artifact": artifact.value}
             op.report_verdict(result, verdict)
             op.give(result.holding(record_of(fields)))

@@ -26,6 +26,7 @@ from streamgraph.workspaces import Copies
 
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
+    from streamgraph.host._permits import Seat
 
 logger = logging.getLogger("streamgraph")
 
@@ -57,6 +58,7 @@ class Engine:
         self.watchers: dict[str, set[Callable[[Delta], None]]] = {}  # Of each run's deltas.
         self.granting = True
         self.executing = 0
+        self.freed: dict[Seat, int] = {}  # Permits go back together, since only the next cycle can use them.
         self.coordinators: dict[str, Coordinator] = {}
         self.troubles: dict[str, str] = {}  # Why this host let go of a run that has not ended.
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -148,6 +150,10 @@ class Engine:
 
     def _hand_out_permits(self, now: float) -> None:
         scheduler = self.scheduler
+        for seat, count in self.freed.items():
+            scheduler.release(seat.lane, count)
+            seat.coordinator.permits.vacate(seat)
+        self.freed.clear()
         for coordinator in self._stirred:
             try:
                 coordinator.permits.ask(now)

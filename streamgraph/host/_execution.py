@@ -250,19 +250,21 @@ class Execution:
             engine.scheduler.settle(seat.lane, usage.tokens if usage else seat.tokens, engine.now(), self._granted_at)
         if not self._release(keep_workspace=False):
             engine.scheduler.release_exclusive(seat.lane)
-            engine.stir()
         coordinator.executions.pop(self.attempt.id, None)
         seat.executions -= 1
         engine.executing -= 1
-        if not seat.executions:
+        if not seat.executions and seat not in engine.freed:
             coordinator.permits.vacate(seat)
         del self.task
 
     def _release(self, *, keep_workspace: bool) -> bool:
         held, self.holds_permits = self.holds_permits, False
-        if held:
-            self._coordinator.engine.scheduler.release(self._seat.lane, keep_exclusive=keep_workspace)
-            self._coordinator.engine.stir()
+        engine, seat = self._coordinator.engine, self._seat
+        if held and seat.lane.workspace:
+            engine.scheduler.release(seat.lane, keep_exclusive=keep_workspace)
+        elif held:
+            engine.freed[seat] = engine.freed.get(seat, 0) + 1
+        engine.stir()
         return held
 
     def _stop_lending(self) -> None:

@@ -7,7 +7,6 @@ always give the same records. If `apply` raises, the state is unusable and must 
 Nothing here recurses over the graph. Whatever one operator causes in another goes through `queue`.
 """
 
-from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Any
@@ -70,7 +69,7 @@ class Kernel(msgspec.Struct, eq=False):
     dirty: dict[Node, None] = {}  # Those to reconsider before this fact is done with.
     demands: dict[Node, None] = {}  # Those whose demand the host has yet to read; it empties this.
 
-    queue: deque[tuple[Callable[[Any], None], Any]] = msgspec.field(default_factory=deque)
+    queue: list[tuple[Callable[[Any], None], Any]] = []
     past: list[tuple[int, int, Callable[[Any], None], Any]] = []  # A heap; see `catch_up`.
     _serial: int = 0
     unfinished: list[Callable[[], None]] = []  # The rest of long deliveries. While there are any, the host owes ticks.
@@ -133,14 +132,15 @@ class Kernel(msgspec.Struct, eq=False):
         heappush(self.past, (position, self._serial, action, argument))
 
     def drain(self) -> None:
-        queue, past = self.queue, self.past
-        while queue or past:
-            action, argument = queue.popleft() if queue else heappop(past)[2:]
-            action(argument)
+        while self.queue or self.past:
+            due, self.queue = self.queue or [heappop(self.past)[2:]], []
+            for action, argument in due:
+                action(argument)
 
     def _settle(self) -> None:
         while True:
-            self.drain()
+            if self.queue or self.past:
+                self.drain()
             if self.dirty:
                 dirty, self.dirty = self.dirty, {}
                 for node in dirty:

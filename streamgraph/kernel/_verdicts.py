@@ -73,7 +73,9 @@ class Verdicts:
 
     def _text(self, value: Ref, path: str) -> str | None:
         field = values.pick(value, path, self._fetch)
-        content = None if field is None else values.jsonable(field, self._fetch)
+        content = None if field is None else values.plain(field, self._fetch)
+        if field and type(content) is not str:  # Such as a UUID, which goes by its text.
+            content = values.jsonable(field, self._fetch)
         if type(content) not in (str, int) or len(text := str(content)) > MAX_TEXT:
             return None
         return values.storable(text)

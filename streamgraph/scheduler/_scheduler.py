@@ -267,7 +267,8 @@ class Scheduler:
         lanes = sum(len(queue.lanes) for queue in rivals)
         if lanes > 1:
             aged = any(branch.overtaken >= branch.patience for branch in lane.parties[-1].branches.values())
-            room = 1 if aged else max(1, room // (2 * lanes))
+            alone = lane.parties[0].lanes == 1  # Then its fair share is no less than an equal one.
+            room = 1 if aged else max(1, room // (lanes if alone else 2 * lanes))
         return int(min(room, lane.queued))
 
     def _start(self, lane: Lane[Any], count: int, now: float) -> None:
