@@ -97,7 +97,9 @@ class OperatorFold:
         attempt = Attempt(record.position, record.key, record.attempt, record.time, record.time)
         self.running[record.position] = self._wanted[record.key] = attempt
         self.attempts += record.data.get("attempts", 1) if record.data else 1  # An imported turn may stand for several.
-        if self.wait and (self.wait.reason in _OVER_AT_A_START or not (record.data or {}).get("queued")):
+        if self.wait and (
+            self.wait.reason in _OVER_AT_A_START or record.key is None or "caught_up" in (record.data or ())
+        ):
             self.wait = None
         if self.started is None:
             self.started = time_of(record)

@@ -84,7 +84,7 @@ def spans_in(records: Sequence[Record], specs: Mapping[str, Mapping[str, Any]], 
             spans[record.position] = span
             if imported:
                 span.status, span.ready, span.ended = "unknown", min(ready, record.time), record.time
-            elif "queued" not in (record.data or ()):
+            elif record.key is None or "caught_up" in (record.data or ()):
                 waits.pop(name, None)
         elif causes and (own := spans.get(causes[0])) and own.end is None:
             if imported and own.operator == name and type != "AttemptLost":

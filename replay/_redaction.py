@@ -24,7 +24,7 @@ def _names(text: str) -> frozenset[str]:
 
 _DATA = _names("""
     graph budget revision parent position waiting_for failures unknown_outcomes results many agent step reconcile effect
-    queued done total model tool retry_at abandoned reused count items generation resource holders until version
+    caught_up done total model tool retry_at abandoned reused count items generation resource holders until version
     upstream scope unit spent limit held gate topic deadline decision verdict turn delivery after quiescent branch
     imported flags_failures time inferred continued role attempts counts_tokens counts_usd
 """)

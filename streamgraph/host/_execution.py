@@ -52,7 +52,7 @@ class Execution:
         self._coordinator = coordinator
         self._seat = seat = coordinator.permits.seats[attempt.node]
         self._granted_at = seat.granted_at
-        self._agent: Agent[..., Any] = coordinator.catalog.agents[seat.spec.agents[attempt.work.agent]]
+        self._agent: Agent[..., Any] = coordinator.catalog.agents[attempt.node.agents[attempt.work.agent]]
         seat.executions += 1
         coordinator.engine.executing += 1
         self.task = self.loop.create_task(self._run(), context=coordinator.variables.copy())

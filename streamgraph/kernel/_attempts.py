@@ -28,7 +28,7 @@ MAX_LOSSES = 10  # Work that takes its host down with it must not do so for ever
 MAX_COOLDOWNS = 100
 
 
-def start(node: Node, work: Work) -> None:
+def start(node: Node, work: Work) -> Attempt:
     kernel = node.kernel
     work.move("start")
     work.attempts += 1
@@ -46,15 +46,15 @@ def start(node: Node, work: Work) -> None:
         attempt.external = effect == "external"
         note_effect(node, work)
         started.data = {**(started.data or {}), "effect": effect}
-    if node.flow.reported and node.flow.queued > 1:
-        started.data = {**(started.data or {}), "queued": node.flow.queued - 1}
+    node.flow.queued -= 1
+    if not node.flow.queued and node.flow.reported and node.many:
+        started.data = {**(started.data or {}), "caught_up": True}
     if work.attempts == 1:
         kernel.budgets.activations += 1
-    if node.accounts:
-        kernel.budgets.reserve(attempt)
     node.started = True
     kernel.active += 1
     kernel.commands.append(Launch(attempt))
+    return attempt
 
 
 def record(attempt: Attempt, type: RecordType, *causes: int, **fields: Any) -> Record:

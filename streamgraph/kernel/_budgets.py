@@ -121,13 +121,14 @@ class Budgets:
         self._report("BudgetExhausted", account, unit, spent=spent, limit=limit, held=account.holds)
         return Failure("budget_exhausted", f"the budget of {account.scope} is exhausted: {spent:g} of {limit} {unit}")
 
-    def reserve(self, attempt: Attempt) -> None:
-        node = attempt.node
-        costs = self._costs_of(node, attempt.work)
+    def reserve(self, attempts: list[Attempt]) -> None:
+        """For attempts of one operator and agent."""
+        node = attempts[0].node
+        costs = self._costs_of(node, attempts[0].work)
         amounts, probe = {}, False
         self.in_line.pop(node, None)
         for account in node.accounts:
-            account.running += 1
+            account.running += len(attempts)
             if account.opened is None:
                 self.start_clock(account)
             for unit in account.limits:
@@ -138,8 +139,9 @@ class Budgets:
                     probe = costs.probing = True
         for account in node.accounts:
             for unit, cost in amounts.items():
-                account.reserved[unit] += cost
-        attempt.reservation = Reservation(node.accounts, amounts, probe)
+                account.reserved[unit] += cost * len(attempts)
+        for attempt in attempts:
+            attempt.reservation = Reservation(node.accounts, amounts.copy(), probe)
         if "compute_seconds" in (own := node.accounts[-1]).limits and own.is_cap:
             self._watch_compute(own)
 
@@ -187,7 +189,7 @@ class Budgets:
         for attempt in self.kernel.attempts.values():  # What is under way must be reserved for under the new terms.
             if account in attempt.node.accounts:
                 self._return(attempt, self._costs_of(attempt.node, attempt.work))
-                self.reserve(attempt)
+                self.reserve([attempt])
                 if attempt.usage and attempt.reservation:
                     for unit in REPORTED:
                         attempt.reservation.draw_down(unit, getattr(attempt.usage, unit))
@@ -264,7 +266,7 @@ class Budgets:
             attempt.reservation = None
 
     def _costs_of(self, node: Node, work: Work) -> Costs:
-        return self._costs[node.spec.agents[work.agent]]
+        return self._costs[node.agents[work.agent]]
 
     def _wake_starved(self, everyone: bool) -> None:
         for node in list(self._starved if everyone else islice(self._starved, WAKE_AT_ONCE)):

@@ -87,10 +87,10 @@ class Flow(msgspec.Struct, eq=False):
             left -= 1
         # Operators share budgets, so what this one could afford when it asked may have gone to another since.
         while left and self.queued and not self._hold() and (allowed := min(left, kernel.budgets.affordable(node))):
-            for _ in range(allowed if node.agent_count == 1 else 1):
-                _attempts.start(node, self.head())
-                self.queued -= 1
-                left -= 1
+            started = [_attempts.start(node, self.head()) for _ in range(allowed if node.agent_count == 1 else 1)]
+            left -= len(started)
+            if node.accounts:
+                kernel.budgets.reserve(started)
         self.granted = count - left
         if kernel.quiescence and not node.in_background:
             kernel.quiescence = None

@@ -65,6 +65,7 @@ class Node(Source, kw_only=True):
     admitted: Admitted
     spec: OperatorSpec = UNSET
     options: Any = None
+    agents: tuple[str, ...] = ()
     agent_count: int = 0
     accounts: tuple[Account, ...] = ()
 
@@ -116,7 +117,8 @@ class Node(Source, kw_only=True):
         self.kind = admitted.kind()
         self.options = admitted.options
         self.many = admitted.shape.many
-        self.agent_count = len(admitted.effects)
+        self.agents = admitted.spec.agents
+        self.agent_count = len(self.agents)
         self.open_inputs = len(admitted.inputs)
         self.partial = admitted.on_failure == "partial" or self.accepted
         self.accounts = self.kernel.budgets.accounts_of(admitted)

@@ -25,7 +25,7 @@ RecordType = Literal[
     "RunClosing",  # status; error?
     "RunEnded",  # status; value?; error?; usage. data: failures, unknown_outcomes, results (operators), revision
     # An attempt. Every later record of it has its OperatorStarted as first cause.
-    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile, effect, queued
+    "OperatorStarted",  # causes: its inputs. data?: agent (if it has several), step, reconcile, effect, caught_up
     "MessageProduced",  # value. data: message (its key)
     "ProgressUpdated",  # data: done?, total?, message?
     "UsageReported",  # usage: an increment; these sum to the run's total. data?: model. No operator: the supervisor's.
@@ -60,7 +60,7 @@ RecordType = Literal[
     "OperatorSkipped",
     "OperatorBlocked",
     "GenerationStarted",  # The operator starts afresh: its earlier outputs no longer count. data: generation
-    # Waits. One lasts until the operator's next wait, its end, or a start that has nothing `queued` behind it.
+    # Waits. One lasts until the operator's next wait, its end, or a start that leaves no item queued (`caught_up`).
     "ResourceWaiting",  # data: reason (permit, rate, cooldown, budget, paused, backpressure, backlog), resource?,
     #                     holders?, until?
     "BackpressureApplied",  # operator: the one whose buffer is full. data: version, upstream

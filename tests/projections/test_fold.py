@@ -232,9 +232,9 @@ def test_a_run_without_a_result_names_its_error():
 
 def test_a_busy_map_shows_what_limits_it(log):
     log.add("ResourceWaiting", "m", data={"reason": "permit", "resource": "gpu"})
-    log.add("OperatorStarted", "m", key="0", attempt=1, data={"queued": 1})
+    log.start("m", "0")
     assert (log.now.operators["m"].status, log.now.operators["m"].wait.resource) == ("running", "gpu")
-    log.start("m", "1")
+    log.add("OperatorStarted", "m", key="1", attempt=1, data={"caught_up": True})
     assert log.now.operators["m"].wait is None
 
 
