@@ -15,7 +15,7 @@ import msgspec
 
 from streamgraph.admission import Topology
 from streamgraph.contract import WHOLE, Item, Ref
-from streamgraph.kernel import _attempts, _closing, _controls, _forks
+from streamgraph.kernel import _attempts, _closing, _controls, _forks, _reports
 from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
 from streamgraph.kernel._lifecycle import Attempt, Work
@@ -208,4 +208,5 @@ _HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Controlled: _controls.on_controlled,
     facts.TurnEnded: Kernel._on_turn_ended,
     **_attempts.HANDLERS,
+    **_reports.HANDLERS,
 }

@@ -1,0 +1,201 @@
+"""What an attempt may read of its work and its run, and the host's side that it reads through."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from streamgraph.kernel import Attempt
+from streamgraph.values import Ref, decoder, encode, plain, storable
+from streamgraph.vocabulary import facts
+
+
+class Session(Protocol):
+    """The host's side of one running attempt."""
+
+    attempt: Attempt
+    interrupted: bool
+    workspace: Path | None
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def deps(self) -> Any: ...
+    @property
+    def tools(self) -> tuple[str, ...]: ...
+    @property
+    def tool_records(self) -> str: ...
+    @property
+    def watched(self) -> bool: ...
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
+    def fetch(self, digest: bytes) -> bytes: ...
+    def stow(self, value: object) -> Ref: ...
+    def heartbeat(self) -> None: ...
+    def show(self, text: str) -> None: ...
+
+    async def report(self, fact: facts.AttemptFact) -> None:
+        """Queue a fact for the log. It waits only if a great many are queued."""
+
+    async def flush(self) -> None: ...
+
+    async def lend(self, fact: facts.Stalled | facts.PermissionAsked) -> None:
+        """Report a wait, give back the permits, and return once they have been granted again."""
+
+
+def key_text(key: object) -> str:
+    return storable(str(key))
+
+
+class _Emitted(dict[str | int, Any]):
+    """Keys are stored as text, and can be looked up as they were given to `emit`."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key_text(key))
+
+    def __getitem__(self, key: str | int) -> Any:
+        return super().__getitem__(key_text(key))
+
+    def get(self, key: str | int, default: Any = None, /) -> Any:
+        return super().get(key_text(key), default)
+
+
+class Briefing:
+    """What an attempt may read."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._attempt = session.attempt
+        self._node, self._work = session.attempt.node, session.attempt.work
+
+    @property
+    def run_id(self) -> str:
+        return self._session.run_id
+
+    @property
+    def operator(self) -> str:
+        return self._node.name
+
+    @property
+    def key(self) -> str | None:
+        """The key of its item; None for a single-valued operator."""
+        return self._work.key.text or None
+
+    @property
+    def attempt(self) -> int:
+        """From 1."""
+        return self._attempt.number
+
+    @property
+    def round(self) -> int:
+        """In a loop, from 1."""
+        return self._work.step // self._node.agent_count + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this piece of work, and for no other."""
+        work = self._work
+        parts = [
+            self._node.kernel.start.nonce,
+            self.operator,
+            work.key.text,
+            work.step,
+            work.generation,
+            work.arguments,
+        ]
+        return sha256(encode(parts)).hexdigest()[:32]
+
+    @property
+    def runtime_id(self) -> str | None:
+        """What an attempt at this work gave to `identify`."""
+        return self._work.runtime_id
+
+    @property
+    def deps(self) -> Any:
+        """The host's clients and secrets."""
+        return self._session.deps
+
+    @property
+    def objective(self) -> str | None:
+        return self._node.spec.objective
+
+    @property
+    def kind(self) -> str:
+        """Its operator's kind, which says what its inputs are and what its result is for."""
+        return self._node.spec.kind
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The options of that kind, as the plan gives them."""
+        return MappingProxyType(self._node.spec.model_extra or {})
+
+    @property
+    def step(self) -> int:
+        """How many calls its operator has made for this item before it, as in a loop."""
+        return self._work.step
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The operators that its operator's inputs come from."""
+        return tuple(edge.source for edge in self._node.spec.inputs)
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema that the plan demands of its result."""
+        return self._node.spec.output if self._work.agent == self._node.agent_count - 1 else None
+
+    @property
+    def tools(self) -> tuple[str, ...]:
+        """The tools that the plan grants it."""
+        return self._session.tools
+
+    @property
+    def workspace(self) -> Path | None:
+        return self._session.workspace
+
+    @property
+    def workspace_access(self) -> str | None:
+        """`private`, `read` or `write`. Keeping to `read` is up to the agent."""
+        workspace = self._node.spec.workspace
+        return workspace.access if workspace else None
+
+    @cached_property
+    def context(self) -> dict[str, Any]:
+        """The entries of the run's context that the plan grants it."""
+        granted = () if self._work.isolated else self._node.spec.context
+        whole = plain(self._node.kernel.start.context, self._session.fetch) if granted else {}
+        return {name: whole[name] for name in granted}
+
+    @property
+    def emitted(self) -> Mapping[str | int, Any]:
+        """The messages of this piece of work that are already out, from any attempt: their values, by key."""
+        messages = dict(self._work.messages or {})
+        return _Emitted((key, plain(message.value, self._session.fetch)) for key, message in messages.items())
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it has been told to stop. A plain function that runs for long should look now and then."""
+        return self._session.interrupted
+
+    @property
+    def watched(self) -> bool:
+        """Whether deltas are of use now: someone is watching the run, or an `idle_timeout` looks for signs of life."""
+        return self._session.watched
+
+    @property
+    def closing(self) -> str | None:
+        """For a finalizer: the status with which the run is closing."""
+        conclusion = self._node.kernel.conclusion
+        return conclusion.status if conclusion else None
+
+    def restore(self, type: Any = Any) -> Any:
+        """The last checkpoint of this piece of work, decoded to `type`; None if there is none."""
+        checkpoint = self._work.checkpoint
+        return checkpoint and decoder(type)(checkpoint.value, self._session.fetch)
+
+    def journal(self, type: Any = Any) -> list[Any]:
+        """What every attempt at this piece of work has given to `append`, in order, each decoded to `type`."""
+        return [decoder(type)(entry, self._session.fetch) for entry in self._work.journal or ()]
