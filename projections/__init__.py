@@ -5,7 +5,7 @@ from streamgraph.projections._audit import Decision, decisions_in
 from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
 from streamgraph.projections._fold import RunProjection
-from streamgraph.projections._history import History, Mention, label, mention
+from streamgraph.projections._history import History, Mention, bare_tool, label, mention
 from streamgraph.projections._holds import Hold, explained
 from streamgraph.projections._interventions import Intervention
 from streamgraph.projections._json import as_json
@@ -78,6 +78,7 @@ __all__ = [
     "Wait",
     "artifacts_in",
     "as_json",
+    "bare_tool",
     "decisions_in",
     "elapsed",
     "explained",

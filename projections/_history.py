@@ -6,6 +6,7 @@ stands for its items.
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -72,6 +73,11 @@ def brief(value: Any) -> str:
 
 def label(operator: str | None, key: str | None) -> str:
     return f"{operator}[{key}]" if key else operator or "the run"
+
+
+def bare_tool(tool: str) -> str:
+    """For an export without payloads. Some agents give a title for a name, which may hold a command or a path."""
+    return tool if re.fullmatch(r"[\w-]+", tool) else "tool"
 
 
 def require_operator(run: str, operator: str, names: list[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from streamgraph.projections._history import History
+from streamgraph.projections._history import History, bare_tool
 from streamgraph.projections._spans import Span, attempts
 from streamgraph.values import jsonable
 from streamgraph.vocabulary.outcomes import Failure, Usage
@@ -132,14 +132,15 @@ class _Tracing:
                 self._turn.end, self._turn.attributes[STATUS] = record.time, "failed" if record.error else "completed"
                 self._failed(self._turn, record.error)
             case "ToolCalled":
+                tool = data["tool"] if self._payloads else bare_tool(data["tool"])
                 attributes = {
                     OPERATION: "execute_tool",
-                    "gen_ai.tool.name": data["tool"],
+                    "gen_ai.tool.name": tool,
                     "gen_ai.tool.call.id": data["call"] if self._payloads else None,
                     "gen_ai.tool.call.arguments": self._text(record),
                     STATUS: "open",
                 }
-                span = TraceSpan(f"execute_tool {data['tool']}", record.time, owner.end, attributes)
+                span = TraceSpan(f"execute_tool {tool}", record.time, owner.end, attributes)
                 self._spans[record.position] = self._open_calls[call] = span
                 owner.children.append(span)
                 self._unlisted_calls[cause] -= 1

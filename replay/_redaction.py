@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamgraph.projections import bare_tool
 from streamgraph.values import Fetch, encode, plain
 from streamgraph.vocabulary.outcomes import Actor, Failure
 from streamgraph.vocabulary.records import Record
@@ -24,7 +25,7 @@ def _names(text: str) -> frozenset[str]:
 
 _DATA = _names("""
     graph budget revision parent position waiting_for failures unknown_outcomes results many agent step reconcile effect
-    caught_up done total model tool retry_at abandoned reused count items generation resource holders until version
+    caught_up done total model retry_at abandoned reused count items generation resource holders until version
     upstream scope unit spent limit held gate topic deadline decision verdict turn delivery after quiescent branch
     imported flags_failures time inferred continued role attempts counts_tokens counts_usd
 """)
@@ -76,6 +77,8 @@ class Redactor:
                 kept[name] = LEFT_OUT
             elif name in _DATA_NAMES:
                 kept[name] = self._alias(str(value))
+            elif name == "tool":
+                kept[name] = bare_tool(value)
             elif name == "controls":
                 # One that was refused may be anything at all.
                 refused = type == "ControlRefused"

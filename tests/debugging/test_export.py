@@ -33,6 +33,8 @@ async def record_secrets(db):
         await ctx.progress(1, 2, SECRET, tool=SECRET, **{SECRET: SECRET})
         await ctx.tool_called("search", SECRET, SECRET)
         await ctx.tool_returned("search", SECRET, SECRET, failed=True)
+        await ctx.tool_called(f"cat {SECRET}", "titled")
+        await ctx.tool_returned(f"cat {SECRET}", "titled")
         await ctx.identify(SECRET)
         await ctx.checkpoint(SECRET * 100)
         await ctx.milestone(SECRET)
@@ -113,6 +115,7 @@ async def test_without_payloads_nothing_leaks_and_all_can_be_read(db, read, tmp_
         (it.type, it.time, it.causes) for it in whole.records()
     ]
     assert bare.snapshot().totals == whole.snapshot().totals
+    assert [it.data["tool"] for it in bare.records(type="ToolCalled")] == ["search", "tool"]
     assert bare.cost() == whole.cost()
     assert bare.whatif().predicted == whole.whatif().predicted
     assert bare.why().summary.startswith("The run was cancelled: user sent stop")

@@ -136,6 +136,19 @@ async def test_text_gets_out_only_on_request(db, tmp_path):
     assert all(f"secret{it}" in full for it in ("-a", "-call", " query", " answer", " error", " finding", " report"))
 
 
+@pytest.mark.parametrize("title", ["grep secret notes", "/home/secret", "secret.txt"])
+async def test_a_title_in_place_of_a_tools_name_is_a_payload(db, tmp_path, title):
+    async def work(ctx: sg.Context) -> None:
+        await ctx.tool_called(title, "call")
+
+    g = sg.Graph("titled")
+    g.task("work", work)
+    async with sg.Host(db) as host:
+        await (await host.start(g, id="r")).result()
+    assert "secret" not in exported(db, tmp_path / "trace.jsonl").read_text()
+    assert title in exported(db, tmp_path / "trace.jsonl", payloads=True).read_text()
+
+
 @virtual_time
 async def test_the_spans_follow_the_conventions(db):
     await record(db, supervised=False)
