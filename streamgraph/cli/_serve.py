@@ -38,7 +38,9 @@ def serve(
     callers = {token: Caller(name=name or login_name(), read_only=read_only)}
     if reading:
         callers[reading] = Caller(read_only=True)
-    app = create_app(db, tokens(callers), hosts=(address, *hosts), kinds=Code(kinds).kinds())
+    if address not in ("127.0.0.1", "localhost"):  # Listing these would trust the pages of a local port 80 too.
+        hosts += (address,)
+    app = create_app(db, tokens(callers), hosts=hosts, kinds=Code(kinds).kinds())
 
     import uvicorn
 

@@ -18,7 +18,7 @@ from streamgraph.server._bounds import Window
 from streamgraph.server._detail import detail_of
 from streamgraph.server._library import Library, Reader
 from streamgraph.server._overview import overview_of
-from streamgraph.server._page import document
+from streamgraph.server._page import EXPORTED, document
 from streamgraph.server._usage import usage_of
 from streamgraph.vocabulary.errors import StreamgraphError
 
@@ -32,7 +32,7 @@ Question = tuple[str, int | None, str | None, str | None]  # Its route, position
 
 def export_html(db: str | os.PathLike[str], run: str, path: str | os.PathLike[str]) -> None:
     """Write the inspector for one run, read-only, as a file that opens offline. It holds the run's payloads."""
-    library = Library(db)
+    target, library = Path(path), Library(db)
     with library.reading(library.find(run, None)) as reader:
         history = reader.history()
         head, operators = len(history.records), len(history.specs)
@@ -42,7 +42,13 @@ def export_html(db: str | os.PathLike[str], run: str, path: str | os.PathLike[st
         answers = [(question, answer.as_json()) for question, answer in _answers(reader, stops, detailed)]
     packed = gzip.compress(msgspec.json.encode({"run": run, "stops": stops, "answers": answers}), 6, mtime=0)
     try:
-        Path(path).write_text(document(b64encode(packed).decode()), "utf-8")
+        if target.is_file():
+            with target.open("rb") as old:
+                if old.read(len(EXPORTED)) not in (b"", EXPORTED.encode()):
+                    raise StreamgraphError(
+                        f"{target} exists and is no export, so it was left alone. Give another path."
+                    )
+        target.write_text(document(b64encode(packed).decode()), "utf-8")
     except OSError as error:
         raise StreamgraphError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
 

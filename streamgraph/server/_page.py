@@ -5,13 +5,15 @@ from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 
+_START = '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+EXPORTED = f'{_START}<meta http-equiv="Content-Security-Policy" content="'  # How an exported file begins.
+
 
 def document(answers: str = "") -> str:
     """With `answers`, which are base64, the page reads those and has no server."""
-    exported = f'<meta http-equiv="Content-Security-Policy" content="{policy(connect="none")}">' if answers else ""
+    start = f'{EXPORTED}{policy(connect="none")}">' if answers else _START
     return (
-        f'<!doctype html><html lang="en"><head><meta charset="utf-8">{exported}'
-        '<meta name="viewport" content="width=device-width, initial-scale=1"><title>streamgraph</title>'
+        f'{start}<meta name="viewport" content="width=device-width, initial-scale=1"><title>streamgraph</title>'
         f'<link rel="icon" href="data:image/svg+xml;base64,{b64encode(_asset("icon.svg").encode()).decode()}">'
         f"<style>{_asset('inspector.css')}</style></head>"
         f'<body><noscript>This page needs JavaScript.</noscript><div id="page" data-answers="{answers}"></div>'

@@ -124,7 +124,7 @@ def runs(
     service: Services,
     caller: Who,
     owner: Text = None,
-    status: Literal["running", "closing", "imported", RunStatus] | None = None,
+    status: Literal["running", "closing", "imported", "exported", RunStatus] | None = None,
     label: Annotated[list[str], Query(max_length=20, description="NAME=VALUE. A run must have each.")] = [],  # noqa: B006
     archived: bool = False,
     limit: Limit = 100,

@@ -29,6 +29,7 @@ async def test_it_makes_a_token_prints_it_once_and_leaves_quietly_under_a_subscr
             ).groups()
             with httpx.Client(base_url=f"{address}api", timeout=60, trust_env=False) as api:
                 assert api.get("/runs").status_code == 401
+                assert api.get("/runs", headers={"Origin": "http://127.0.0.1"}).status_code == 403
                 assert api.get("/session", headers={"Authorization": "Bearer only-reads"}).json()["read_only"]
                 with api.stream("GET", "/runs/r/events", headers={"Authorization": f"Bearer {token}"}) as stream:
                     lines = stream.iter_lines()
