@@ -26,6 +26,12 @@ def expected(wanted: str, found: object) -> Misfit:
     return Misfit(f"expected {wanted}, got {name_of(type(found))}{shown}")
 
 
+def nearest(misfits: list[Misfit]) -> Misfit:
+    """Where all alternatives fail, those that got furthest say why."""
+    path = max((misfit.path for misfit in misfits), key=len)
+    return Misfit("; or ".join(dict.fromkeys(misfit.cause for misfit in misfits if misfit.path == path)), *path)
+
+
 def brief(value: object, width: int = 60) -> str:
     text = hex(value) if isinstance(value, int) and value.bit_length() > 1000 else repr(value)
     return text if len(text) <= width else f"{text[:width]}..."

@@ -17,7 +17,7 @@ import msgspec
 
 from streamgraph.values._encode import encode
 from streamgraph.values._format import freeze, unwrap
-from streamgraph.values._misfit import Misfit, brief, expected, name_of
+from streamgraph.values._misfit import Misfit, brief, expected, name_of, nearest
 from streamgraph.values._pydantic import misfit_of
 from streamgraph.values._views import as_json
 from streamgraph.vocabulary.errors import BadValue
@@ -155,10 +155,7 @@ def union(members: Sequence[Shape], *, optional: bool) -> Shape:
                     return fits[-1]
         if fits:
             return max(fits, key=lambda fit: _keys_kept(fit, data))
-        deepest = max(len(misfit.path) for misfit in misfits)
-        nearest = [misfit for misfit in misfits if len(misfit.path) == deepest]
-        causes = dict.fromkeys(misfit.cause for misfit in nearest if misfit.path == nearest[0].path)
-        raise Misfit("; or ".join(causes), *nearest[0].path)
+        raise nearest(misfits)
 
     return Shape(build, {"anyOf": [member.schema for member in members] + [{"type": "null"}] * optional})
 

@@ -1,14 +1,18 @@
 """Checks of JSON Schemas (draft 2020-12), and of values against them. No reference is ever fetched."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
 
-from streamgraph.values._misfit import Misfit, brief
-from streamgraph.values._refs import Fetch, Ref, plain
+from streamgraph.values._misfit import Misfit, brief, nearest
+from streamgraph.values._refs import Fetch, Ref
 from streamgraph.values._schemas import options_of, resolve, types_of
 from streamgraph.values._shapes import Schema
-from streamgraph.values._views import as_json
+from streamgraph.values._views import jsonable
 from streamgraph.vocabulary.errors import BadValue
+
+if TYPE_CHECKING:
+    from jsonschema_rs import ValidationError, Validator
 
 _NUMBER_RANGES = [(low, high) for low in ("minimum", "exclusiveMinimum") for high in ("maximum", "exclusiveMaximum")]
 _RANGES = {
@@ -19,25 +23,33 @@ _RANGES = {
     "object": [("minProperties", "maxProperties")],
 }
 _MAX_PARTS = 100_000
+# The keywords that hold schemas: one or a list of them, and a mapping of them.
+_HOLDERS = frozenset(
+    {"items", "prefixItems", "contains", "unevaluatedItems", "contentSchema"}
+    | {"additionalProperties", "propertyNames", "unevaluatedProperties"}
+    | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+)
+_NAMED_HOLDERS = frozenset({"$defs", "definitions", "properties", "patternProperties", "dependentSchemas"})
+_MASK = "\0"  # Stands for the value in the library's messages, which would otherwise print all of it.
 
 
 def validator(schema: Schema) -> Callable[[Ref, Fetch], None]:
     """A function that raises `BadValue`, with a path, unless a value fits the schema."""
-    from jsonschema.exceptions import best_match
+    from jsonschema_rs import ValidationError
 
-    if problem := _invalid(schema):
-        raise BadValue(f"the schema is invalid: {problem}")
-    checker = _checker(schema)
+    try:
+        checker = _checker(schema)
+    except BadValue as problem:
+        raise BadValue(f"the schema is invalid: {problem}") from None
 
     def validate(ref: Ref, fetch: Fetch) -> None:
-        value = as_json(plain(ref, fetch), keep_numbers=True)
+        value = jsonable(ref, fetch, keep_numbers=True)
         try:
-            error = best_match(checker.iter_errors(value))
-        except (RecursionError, ArithmeticError, ValueError) as failure:  # such as `multipleOf` on NaN
+            checker.validate(value)
+        except ValidationError as error:
+            raise BadValue(f"the value does not fit its schema {_misfit(error)}") from None
+        except ValueError as failure:
             raise BadValue(f"the value cannot be checked against its schema: {failure}") from None
-        if error is not None:
-            cause = error.message.replace(repr(error.instance), brief(error.instance), 1)
-            raise BadValue(f"the value does not fit its schema {Misfit(cause, *error.absolute_path)}")
 
     return validate
 
@@ -45,36 +57,47 @@ def validator(schema: Schema) -> Callable[[Ref, Fetch], None]:
 def schema_problem(schema: Schema) -> str | None:
     """Why the schema is invalid or plainly fits no value; None if nothing is found."""
     try:
-        return _invalid(schema) or _unsatisfiable(schema, schema, {})
+        _checker(schema)
+        return _unsatisfiable(schema, schema, {})
+    except BadValue as problem:
+        return str(problem)
     except RecursionError:
         return "its references are nested too deeply"
 
 
-def _checker(schema: Schema) -> Any:
-    from jsonschema import Draft202012Validator
-    from referencing import Registry
-
-    return Draft202012Validator(schema, registry=Registry())  # the default registry would download references
-
-
-def _invalid(schema: Schema) -> str | None:
-    from jsonschema import Draft202012Validator, SchemaError
+def _checker(schema: Schema) -> "Validator":
+    from jsonschema_rs import Draft202012Validator, ValidationError
 
     if _is_oversized(schema):
-        return f"it has more than {_MAX_PARTS:,} parts, or contains itself"
+        raise BadValue(f"it has more than {_MAX_PARTS:,} parts, or contains itself")
+    _check_references(schema)
     try:
-        Draft202012Validator.check_schema(schema)
-        targets = set(map(id, [True, False, *_subschemas(schema)]))
-        for part in _subschemas(schema):
-            if "$dynamicRef" in part or ("$id" in part and part is not schema):
-                return "$dynamicRef and nested $id are not supported; use $ref with '#/$defs/...'"
-            if "$ref" in part and id(resolve(part["$ref"], schema)) not in targets:
-                return f"the $ref {brief(part['$ref'])} is not in the schema; define it there, as '#/$defs/...'"
-    except SchemaError as error:
-        return str(Misfit(error.message[:300], *error.absolute_path))
-    except RecursionError:
-        return "it is nested too deeply"
-    return None
+        return Draft202012Validator(schema, offline=True, validate_formats=False, mask=_MASK)
+    except ValidationError as error:
+        raise BadValue(str(_misfit(error))) from None
+    except ValueError as error:
+        raise BadValue(f"it is nested too deeply, or is not JSON: {error}") from None
+
+
+def _misfit(error: "ValidationError") -> Misfit:
+    alternatives = getattr(error.kind, "context", ())
+    if alternatives and all(alternatives):
+        return nearest([_misfit(errors[0]) for errors in alternatives])
+    shown = "a number that is not finite" if isinstance(error.instance, Decimal) else brief(error.instance)
+    if options := getattr(error.kind, "options", None):  # the library would name only two
+        return Misfit(f"{shown} is not one of {brief(options, 400)}", *error.instance_path)
+    return Misfit(error.message[:300].replace(_MASK, shown, 1), *error.instance_path)
+
+
+def _check_references(schema: Schema) -> None:
+    """Admission follows references too, and knows only pointers into the schema itself."""
+    parts = list(_subschemas(schema))
+    targets = set(map(id, [True, False, *parts]))
+    for part in parts:
+        if "$dynamicRef" in part or ("$id" in part and part is not schema):
+            raise BadValue("$dynamicRef and nested $id are not supported; use $ref with '#/$defs/...'")
+        if isinstance(reference := part.get("$ref"), str) and id(resolve(reference, schema)) not in targets:
+            raise BadValue(f"the $ref {brief(reference)} is not in the schema; define it there, as '#/$defs/...'")
 
 
 def _is_oversized(schema: Schema) -> bool:
@@ -87,13 +110,18 @@ def _is_oversized(schema: Schema) -> bool:
     return True
 
 
-def _subschemas(schema: Any) -> Iterator[Schema]:
-    from referencing.jsonschema import DRAFT202012
-
-    if isinstance(schema, dict):
-        yield schema
-        for part in DRAFT202012.subresources_of(schema):
-            yield from _subschemas(part)
+def _subschemas(schema: Schema) -> Iterator[Schema]:
+    pending: list[Any] = [schema]
+    while pending:
+        if isinstance(part := pending.pop(), list):
+            pending += part
+        elif isinstance(part, dict):
+            yield part
+            for keyword, held in part.items():
+                if keyword in _HOLDERS:
+                    pending.append(held)
+                elif keyword in _NAMED_HOLDERS and isinstance(held, dict):
+                    pending += held.values()
 
 
 def _unsatisfiable(schema: Any, root: Schema, verdicts: dict[int, str | None]) -> str | None:
@@ -126,10 +154,11 @@ def _contradictions(schema: Schema, root: Schema, verdicts: dict[int, str | None
         if needs_items and (reason := why(schema.get("items", True))):
             yield f"in the required items, {reason}"
 
-    if (options := options_of(schema)) is not None:
-        checker = _checker(root).evolve(schema=schema)
-        if not any(map(checker.is_valid, options)):
-            yield f"none of {brief(options)} fits the other keywords" if options else "the enum is empty"
+    if (options := options_of(schema)) == []:
+        yield "the enum is empty"
+    stands_alone = options and not any("$ref" in part for part in _subschemas(schema))
+    if options and stands_alone and not any(map(_checker(schema).is_valid, options)):
+        yield f"none of {brief(options)} fits the other keywords"
     if schema.get("not") in (True, {}):
         yield "`not` excludes every value"
     if "$ref" in schema:

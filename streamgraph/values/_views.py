@@ -3,10 +3,13 @@
 import json
 import math
 from base64 import b64encode
+from contextlib import suppress
 from datetime import date, time, timedelta
+from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
+import msgspec
 from msgspec import Raw, msgpack, to_builtins
 
 from streamgraph.values._encode import encode, is_native
@@ -15,6 +18,7 @@ from streamgraph.values._refs import Fetch, Ref, plain
 
 _pack_sorted = msgpack.Encoder(order="sorted").encode
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
+_BEYOND_FLOATS = "9" * 400 + ".5"  # like infinity, it is above every bound and is no integer
 
 
 def fingerprint(ref: Ref, fetch: Fetch) -> str:
@@ -35,20 +39,24 @@ def _canonical(value: Any) -> bytes:
     return encode(value)
 
 
-def jsonable(ref: Ref, fetch: Fetch) -> Any:
+def jsonable(ref: Ref, fetch: Fetch, *, keep_numbers: bool = False) -> Any:
     """The value as builtins that strict JSON can hold. Whatever JSON lacks becomes a string."""
-    return as_json(plain(ref, fetch))
+    value = plain(ref, fetch)
+    with suppress(TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+        if msgspec.json.decode(msgspec.json.encode(value)) == value:  # most values are JSON, and this finds out in C
+            return value
+    return as_json(value, keep_numbers=keep_numbers)
 
 
 def as_json(value: Any, *, keep_numbers: bool = False) -> Any:
-    """With `keep_numbers`, NaN, the infinities and huge integers stay numbers, as a schema expects them to be."""
+    """With `keep_numbers`, NaN, the infinities and huge integers become numbers that a schema can be tested on."""
     match value:
         case str():
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-        case float() if not (keep_numbers or math.isfinite(value)):
-            return json.dumps(value)
-        case int() if not keep_numbers and value.bit_length() > _PRINTABLE_BITS:
-            return hex(value)
+        case float() if not math.isfinite(value):
+            return Decimal(f"{'-' if value < 0 else ''}{_BEYOND_FLOATS}") if keep_numbers else json.dumps(value)
+        case int() if value.bit_length() > _PRINTABLE_BITS:
+            return value >> (value.bit_length() - _PRINTABLE_BITS) if keep_numbers else hex(value)
         case None | int() | float():
             return value
         case list() | tuple():

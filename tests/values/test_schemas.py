@@ -1,5 +1,7 @@
 import dataclasses
 import inspect
+import math
+import re
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -53,8 +55,41 @@ def test_an_unknown_type_has_no_schema():
 def test_a_validator_names_the_path():
     validate = validator(schema_of(Report))
     validate(encode(Report([], Report([Finding(1, "a")]))), NO_BLOBS)
-    with pytest.raises(BadValue, match=r"\$\.findings\[0\]\.score: 'high' is not of type 'number'"):
+    with pytest.raises(BadValue, match=r"\$\.findings\[0\]\.score: 'high' is not of type .number."):
         validate(encode({"findings": [{"score": "high", "source": "a"}]}), NO_BLOBS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "cause"),
+    [
+        ({"type": "number", "minimum": 0}, math.inf, None),
+        ({"items": {"type": "number"}}, [math.nan], None),
+        ({"type": "integer", "maximum": 0}, -(1 << 20_000), None),
+        ({"type": "string", "format": "email"}, "not checked", None),
+        ({"items": {"type": "string"}}, [b"x", Decimal(1), date.min, "\ud800"], None),
+        ({"required": ["1"]}, {1: "a"}, None),
+        ({"minimum": 0, "maximum": 1}, math.nan, "a number that is not finite is greater than the maximum"),
+        ({"minimum": 0}, -math.inf, "a number that is not finite is less than the minimum"),
+        ({"type": "integer"}, math.inf, 'not of type "integer"'),
+        ({"maximum": 0}, 1 << 20_000, "greater than the maximum"),
+        ({"type": "number"}, Decimal(1), "'1' is not of type"),
+        ({"additionalProperties": {"type": "null"}}, {"0": 1, 0: None}, ": 1 is not of type"),
+        ({"enum": list("abcdef")}, 0.1, "0.1 is not one of ['a', 'b', 'c', 'd', 'e', 'f']"),
+        ({"anyOf": [{"type": "null"}, {"type": "array", "items": {"maximum": 1}}]}, [1, 2], "at $[1]: 2 is greater"),
+        ({"anyOf": [{"type": "null"}, {"type": "array"}]}, 1, '"null"; or 1 is not of type "array"'),
+        ({"oneOf": [{}, {}, False]}, 1, "more than one"),
+        ({"uniqueItems": True}, [{"n": n % 50_000} for n in range(50_001)], "non-unique"),
+        ({"type": "string", "pattern": "^(a+)+$"}, "a" * 100 + "b", "does not match"),
+    ],
+    ids=lambda case: str(case) if isinstance(case, dict) else "",
+)
+def test_a_schema_judges_any_value_briefly(schema, value, cause):
+    if cause is None:
+        validator(schema)(encode(value), NO_BLOBS)
+        return
+    with pytest.raises(BadValue, match=re.escape(cause)) as raised:
+        validator(schema)(encode(value), NO_BLOBS)
+    assert len(str(raised.value)) < 200
 
 
 @pytest.mark.parametrize(
@@ -64,6 +99,9 @@ def test_a_validator_names_the_path():
         ({"pattern": "("}, "regex"),
         ({"$ref": "#/$defs/gone"}, "not in the schema"),
         ({"items": {"$ref": "other.json"}}, "not in the schema"),
+        ({"$ref": 1, "properties": [], "allOf": 3}, "is not of type"),
+        ({"allOf": [{"$id": "inner"}]}, "not supported"),
+        ({"const": b"bytes"}, "not JSON"),
         ({"enum": []}, "empty"),
         ({"type": "string", "enum": [1]}, "none of [1]"),
         ({"type": "number", "minimum": 2, "maximum": 1}, "nothing lies between"),
@@ -116,7 +154,7 @@ def test_a_part_keeps_its_references_to_the_root():
     tree = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#"}}}}
     validate = validator(schema_at(tree, "children"))
     validate(encode([{"children": [{}]}]), NO_BLOBS)
-    with pytest.raises(BadValue, match="not of type 'object'"):
+    with pytest.raises(BadValue, match='not of type "object"'):
         validate(encode([[]]), NO_BLOBS)
 
 
