@@ -12,9 +12,9 @@ from typing import Any
 import pydantic_ai as sdk
 from pydantic_ai.models.wrapper import WrapperModel
 
+from streamgraph.adapters.borrowing import BorrowedModel, seconds_to_wait
 from streamgraph.adapters.prompt import quote
 from streamgraph.adapters.pydantic_ai import AgentFailed, PydanticAgent
-from streamgraph.assistant._adapted import Adapted, seconds_to_wait
 from streamgraph.host import Run
 from streamgraph.supervisor import Tool, Turn
 
@@ -29,7 +29,7 @@ class _Enough(Exception):
 
 class ModelSupervisor:
     def __init__(self, adapter: PydanticAgent) -> None:
-        self._adapted = Adapted(adapter)
+        self._borrowed = BorrowedModel(adapter)
         self.unpriced = adapter.unpriced
 
     async def consult(self, turn: Turn, run: Run[Any], briefing: str) -> str | None:
@@ -40,8 +40,8 @@ class ModelSupervisor:
         tools = sdk.FunctionToolset[Any]([_offered(tool) for tool in turn.tools.values()])
 
         async def converse(prompt: str | None, told: int) -> list[sdk.ModelMessage]:
-            model = _Minuted(self._adapted, turn, run, told)
-            result = await self._adapted.agent.run(
+            model = _Minuted(self._borrowed, turn, run, told)
+            result = await self._borrowed.agent.run(
                 prompt, message_history=history, model=model, toolsets=[tools], infer_name=False
             )
             return result.all_messages()
@@ -58,9 +58,9 @@ class ModelSupervisor:
 class _Minuted(WrapperModel):
     """The model, held to the turn's bounds and written into its journal."""
 
-    def __init__(self, adapted: Adapted, turn: Turn, run: Run[Any], told: int) -> None:
-        super().__init__(adapted.model)
-        self._adapted, self._turn, self._run, self._told = adapted, turn, run, told
+    def __init__(self, borrowed: BorrowedModel, turn: Turn, run: Run[Any], told: int) -> None:
+        super().__init__(borrowed.model)
+        self._borrowed, self._turn, self._run, self._told = borrowed, turn, run, told
 
     async def request(self, messages: list[sdk.ModelMessage], *rest: Any, **named: Any) -> sdk.ModelResponse:
         now, asked = await self._run.snapshot(), messages[-1]
@@ -70,10 +70,10 @@ class _Minuted(WrapperModel):
         response = await self._patiently(messages, *rest, **named)
         usage = response.usage
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
-        await self._turn.usage(None, usd=self._adapted.cost(usage), cached_tokens=usage.cache_read_tokens, **counts)
+        await self._turn.usage(None, usd=self._borrowed.cost(usage), cached_tokens=usage.cache_read_tokens, **counts)
         assert isinstance(asked, sdk.ModelRequest)
         step = _MESSAGES.dump_python([replace(asked, instructions=None), response], mode="json", exclude_none=True)
-        await self._turn.append({"messages": self._adapted.hide(step), "told": self._told})
+        await self._turn.append({"messages": self._borrowed.hide(step), "told": self._told})
         return response
 
     async def _patiently(self, *arguments: Any, **named: Any) -> sdk.ModelResponse:
@@ -85,7 +85,7 @@ class _Minuted(WrapperModel):
                 return await self.wrapped.request(*arguments, **named)
             except Exception as error:
                 if (seconds := seconds_to_wait(error, attempt)) is None:
-                    raise AgentFailed(self._adapted.hide(repr(error))) from None
+                    raise AgentFailed(self._borrowed.hide(repr(error))) from None
             await asyncio.sleep(max(seconds, LEAST_WAIT_SECONDS))
 
 

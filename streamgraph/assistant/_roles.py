@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import pydantic_ai as sdk
 
+from streamgraph.adapters.borrowing import with_tool
 from streamgraph.adapters.catalog import Catalog
 from streamgraph.adapters.prompt import quote
 from streamgraph.adapters.pydantic_ai import PydanticAgent, current_context
-from streamgraph.assistant._adapted import with_tool
 from streamgraph.assistant._deliberation import ModelSupervisor
 from streamgraph.assistant._terms import GENERAL, GUIDE, Json, described
 from streamgraph.runtimes import Agent, Context, as_agent

@@ -1,4 +1,4 @@
-"""What `ask` needs of the pydantic-ai adapter beyond running an attempt. Nothing else here looks inside that."""
+"""Other uses of a model agent than running an attempt: calling its model directly, or giving a copy one more tool."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -16,8 +16,10 @@ from streamgraph.adapters.pydantic_ai import PydanticAgent, _translated
 from streamgraph.runtimes import Agent
 from streamgraph.vocabulary.errors import RetryAfter
 
+__all__ = ["BorrowedModel", "seconds_to_wait", "with_tool"]
 
-class Adapted:
+
+class BorrowedModel:
     """An adapter's model, for calls outside any attempt, with its price and keys."""
 
     def __init__(self, adapter: PydanticAgent) -> None:
