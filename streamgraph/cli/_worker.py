@@ -60,12 +60,24 @@ async def _serve(host: "Host", greeting: str, grace: float) -> None:
     import asyncio
     import signal
 
-    stop, signals = asyncio.Event(), (signal.SIGINT, signal.SIGTERM)
-    for number in signals:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with host:
-        tell(greeting)
-        await stop.wait()
+    loop, stop, signals = asyncio.get_running_loop(), asyncio.Event(), (signal.SIGINT, signal.SIGTERM)
+    opening = asyncio.ensure_future(host.__aenter__())
+
+    def leave() -> None:
+        stop.set()
+        loop.call_later(grace, opening.cancel)  # A host that is opening waits for its store, however long that takes.
         for number in signals:
             signal.signal(number, signal.SIG_DFL)
         tell(f"Handing over: running work has {grace:g} s to finish. A second Ctrl-C leaves at once.")
+
+    for number in signals:
+        loop.add_signal_handler(number, leave)
+    await asyncio.wait([opening])
+    if opening.cancelled():
+        return
+    opening.result()
+    try:
+        tell(greeting)
+        await stop.wait()
+    finally:
+        await host.__aexit__()

@@ -44,7 +44,8 @@ class Storage:
     def __init__(self, db: str | os.PathLike[str]) -> None:
         self.db = db
         self.on_lease_lost: Callable[[], None] = lambda: None
-        self._open_store = partial(open_store, db, suggest=False)  # A host may serve many owners.
+        # No suggestions, since a host may serve many owners.
+        self._open_store = partial(open_store, db, suggest=False, hurried=lambda: not self._patient)
         self._writing, self._reading = Threads("write", limit=1), Threads("read", limit=1)
         self._write_lock, self._blob_lock, self._spare_lock = threading.Lock(), threading.Lock(), threading.Lock()
         self._stopped = threading.Event()
@@ -184,6 +185,8 @@ class Storage:
     def _connect(self, *, write: bool = False) -> Store:
         while True:
             try:
+                if self.closed:  # A handle that outlives its host is in no hurry.
+                    return open_store(self.db, suggest=False)
                 return self._open_store(write=write, patience=self._wait_for_server)
             except StoreAway as error:
                 if not self._wait_for_server(error):

@@ -1,6 +1,7 @@
 """Chooses the kind of database that an address names."""
 
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from streamgraph.log._address import full_address, is_url
@@ -11,11 +12,17 @@ from streamgraph.vocabulary.errors import StoreError
 
 
 def open_store(
-    db: str | os.PathLike[str], *, write: bool = False, suggest: bool = True, patience: Patience | None = None
+    db: str | os.PathLike[str],
+    *,
+    write: bool = False,
+    suggest: bool = True,
+    patience: Patience | None = None,
+    hurried: Callable[[], bool] = lambda: False,
 ) -> Store:
     """Open the store at a path or URL. With `write`, create it if need be, and count as a live host until closed.
 
-    A connection that was cut is made again. If that fails too, `patience` decides, or else `StoreAway` is raised.
+    A connection that was cut, or hangs, is made again. If that fails too, `patience` decides, or else `StoreAway` is
+    raised. Once `hurried`, even a server that is at work counts as away if it is slow to answer.
     With `suggest`, a `RunNotFound` names runs that have a similar id.
     """
     if not is_url(address := full_address(db)):
@@ -24,4 +31,4 @@ def open_store(
         raise StoreError("a PostgreSQL store needs psycopg. Install it with: pip install 'streamgraph[postgres]'")
     from streamgraph.log._postgres import Postgres
 
-    return SqlStore(Postgres(address, write=write, patience=patience), suggest=suggest)
+    return SqlStore(Postgres(address, write=write, patience=patience, hurried=hurried), suggest=suggest)

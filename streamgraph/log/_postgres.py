@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from streamgraph.log._contract import Patience, Standing
 from streamgraph.log._database import Database, Entry, Payload
 from streamgraph.log._format import Columns
-from streamgraph.log._postgres_link import Collision, Link, Server, as_parameters, searchable
+from streamgraph.log._postgres_link import Collision, Link, Server, Unreachable, as_parameters, searchable
 from streamgraph.log._postgres_pulse import Pulse
 from streamgraph.log._postgres_schema import SCHEMA, VERSION
 from streamgraph.vocabulary.errors import LeaseLost, StoreAway, StoreError
@@ -29,10 +29,10 @@ class Postgres(Database):
     remote = True
     for_update = " FOR UPDATE"
 
-    def __init__(self, url: str, *, write: bool, patience: Patience | None) -> None:
+    def __init__(self, url: str, *, write: bool, patience: Patience | None, hurried: Callable[[], bool]) -> None:
         self._server = server = Server(url)
         self.name = server.name
-        self._link = Link(server)
+        self._link = Link(server, hurried)
         self._patience: Patience | None = None
         self._in_transaction = False
         self._serials, self._acknowledged = count(1), 0
@@ -183,15 +183,16 @@ class Postgres(Database):
         return outcome
 
     def _persist(self, attempt: Callable[[], T]) -> T:
-        failures = 0
+        excused = False
         while True:
             try:
                 return attempt()
             except Collision:
                 continue
             except StoreAway as error:
-                failures += 1  # The first may only mean that an idle connection had been cut.
-                if failures > 1 and not (self._patience and self._patience(error)):
+                if not excused and not isinstance(error, Unreachable):
+                    excused = True  # It may only mean that an idle connection had been cut.
+                elif not (self._patience and self._patience(error)):
                     raise
 
     def _heed(self, verdict: str) -> None:

@@ -1,7 +1,14 @@
-"""One connection to PostgreSQL: its settings, making it again, and clear errors that never hold a password."""
+"""One connection to PostgreSQL: its settings, making it again, and clear errors that never hold a password.
+
+A server or proxy that hangs keeps its sockets open, so TCP notices nothing, and a fixed time limit would also cut
+statements that are merely long. So after each stretch of silence, a new connection asks whether this one is being
+worked for. If not, or if nobody answers, the server counts as away.
+"""
 
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import lru_cache
 from hashlib import sha256
 from itertools import count
@@ -9,6 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import psycopg
+from psycopg import waiting
 from psycopg.conninfo import conninfo_to_dict
 
 from streamgraph.log._address import EXAMPLE, public_address
@@ -16,6 +24,7 @@ from streamgraph.log._database import bad_text, closed, damaged
 from streamgraph.vocabulary.errors import StoreAway, StoreError
 
 LEASE_SECONDS = 6.0
+SILENCE_SECONDS = 2.0
 MAX_KEY = 200  # Characters. An index refuses long entries.
 
 # A silent network is noticed within about ten seconds. The URL can say otherwise.
@@ -34,6 +43,10 @@ _DAMAGE = ("23", "42P01", "42703", "42883", "XX001", "XX002")
 
 class Collision(StoreAway):
     """Two transactions got in each other's way, and this one was undone."""
+
+
+class Unreachable(StoreAway):
+    """A new connection failed. Trying again at once would only double the wait."""
 
 
 class Server:
@@ -65,12 +78,39 @@ class Server:
         self.lease_seconds = float(ours["lease"])
 
 
+class _Connection(psycopg.Connection[Any]):
+    is_worked_for: Callable[[], bool]
+
+    def wait(self, gen: Any, interval: float = 0.1, *arguments: Any, **options: Any) -> Any:
+        """Unlike psycopg's own, it does not answer Ctrl-C by waiting for the server to cancel the statement."""
+        return waiting.wait(self._watched(gen), self.fileno(), interval, *arguments, **options)
+
+    def _watched(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        heard, forsaken = time.monotonic(), False
+        try:
+            wanted = next(exchange)
+            while True:
+                if ready := (yield wanted):
+                    heard, forsaken = time.monotonic(), False
+                elif forsaken:  # Only now, since the answer may have come while the question was being asked.
+                    raise psycopg.OperationalError("the server has stopped answering")
+                elif time.monotonic() - heard > SILENCE_SECONDS:
+                    forsaken, heard = not self.is_worked_for(), time.monotonic()
+                wanted = exchange.send(ready)
+        except StopIteration as end:
+            return end.value
+
+
 class Link:
     """Connects when it is first used, and again after a fault. It repeats no statement by itself."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, hurried: Callable[[], bool] = lambda: False) -> None:
+        """While `hurried`, it gives up for good at the first stretch of silence, or other sign of being away."""
         self._server = server
-        self._connection: psycopg.Connection[Any] | None = None
+        self._hurried = hurried
+        self._connection: _Connection | None = None
+        self._backend: int | None = None  # As the server knows it. A pooler gives libpq another number.
+        self._given_up: str | None = None
         self._closed = False
 
     @property
@@ -92,6 +132,9 @@ class Link:
             raise bad_text(self._server.name, fault) from fault
         except psycopg.Error as fault:
             raise self._explain(fault) from None
+        except BaseException:  # Such as Ctrl-C, halfway through an exchange.
+            self.drop()
+            raise
 
     def notifications(self, seconds: float) -> list[str]:
         """Wait this long, and return what was heard."""
@@ -103,25 +146,37 @@ class Link:
     def drop(self) -> None:
         if self._connection:
             self._connection.close()
-            self._connection = None
+            self._connection = self._backend = None
 
     def close(self) -> None:
         self._closed = True
         self.drop()
 
-    def _connect(self) -> psycopg.Connection[Any]:
+    def _connect(self) -> _Connection:
         server = self._server
         if self._closed:
             raise closed(server.name)
+        if self._given_up:
+            raise Unreachable(self._given_up)
         settings: dict[str, Any] = server.settings | {"client_encoding": "UTF8"}
-        self._connection = connection = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **settings)
+        connection = _Connection.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **settings)
+        connection.is_worked_for = self._is_worked_for
+        self._connection = connection
         # Every query has an index, but a plan that is made while the tables are small would not use it.
-        connection.execute(
+        [(self._backend,)] = self.rows(
             f'SET search_path = "{server.schema}"; SET enable_seqscan = off; SET jit = off;'
             " SET default_transaction_isolation = 'read committed';"
             " SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+            "; SELECT pg_backend_pid()"
         )
         return connection
+
+    def _is_worked_for(self) -> bool:
+        if not self._backend or self._hurried():
+            return False
+        query = "SELECT 1 FROM pg_stat_get_activity(?) WHERE wait_event_type IS DISTINCT FROM 'Client'"
+        with closing(Link(self._server, hurried=lambda: True)) as other:
+            return bool(other.rows(query, self._backend))
 
     def _explain(self, fault: psycopg.Error) -> StoreError:
         name, state = self._server.name, fault.sqlstate or ""
@@ -129,8 +184,11 @@ class Link:
         if state.startswith("40"):
             return Collision(f"a write to the store {name} collided with another: {cause}. Try again.")
         if state.startswith(_AWAY) or (not state and isinstance(fault, psycopg.OperationalError)):
+            message = f"cannot use the store {name}: {cause}. Check the URL, and that the server takes writes."
+            error = StoreAway(message) if self._backend else Unreachable(message)
+            self._given_up = message if self._hurried() else None
             self.drop()
-            return StoreAway(f"cannot use the store {name}: {cause}. Check the URL, and that the server takes writes.")
+            return error
         if state == "42501":
             return StoreError(
                 f"a right is missing for the store {name}: {cause}. Creating a store takes CREATE on the database or "

@@ -72,7 +72,7 @@ class Pulse:
                     link.rows(f'LISTEN "{self._server.schema}"')
                 if fresh or time.monotonic() >= due:
                     if self.host:
-                        self._renew(after_outage=fresh and due > 0)
+                        self._renew()
                     self.heard, due = True, time.monotonic() + self._server.lease_seconds / RENEWALS_PER_LEASE
                 if self.wrote:
                     self._notify()
@@ -87,18 +87,17 @@ class Pulse:
                 self._notify()
         link.close()
 
-    def _renew(self, *, after_outage: bool) -> None:
-        asked, link, seconds = _clocks(), self._link, self._server.lease_seconds
-        if after_outage:  # Those who were alive when it began get time to come back too.
-            link.rows(
-                "UPDATE hosts SET expires = greatest(expires, now() + ?2 * interval '0.5 s') WHERE id IN ("
-                " SELECT id FROM hosts WHERE id != ?1 AND expires > (SELECT renewed FROM hosts WHERE id = ?1)"
-                " FOR NO KEY UPDATE SKIP LOCKED)",
-                *(self.host, seconds),
-            )
-        if link.rows(
-            "UPDATE hosts SET renewed = now(), expires = now() + ? * interval '1 s' WHERE id = ? RETURNING 1",
-            *(seconds, self.host),
+    def _renew(self) -> None:
+        asked = _clocks()
+        # A late renewal may follow an outage. Those who were alive when that began get time to come back too.
+        if self._link.rows(
+            "WITH spared AS ("
+            " UPDATE hosts SET expires = greatest(expires, now() + ?2 * interval '0.5 s') WHERE id IN ("
+            "  SELECT id FROM hosts WHERE id != ?1 AND expires > ("
+            "   SELECT renewed FROM hosts WHERE id = ?1 AND renewed < now() - ?2 * interval '1 s' / 3)"
+            "  FOR NO KEY UPDATE SKIP LOCKED))"
+            " UPDATE hosts SET renewed = now(), expires = now() + ?2 * interval '1 s' WHERE id = ?1 RETURNING 1",
+            *(self.host, self._server.lease_seconds),
         ):
             self._renewed = asked
         else:

@@ -6,6 +6,7 @@ import signal
 import pytest
 from cluster import orders
 from importers.recordings import session
+from log.log_helpers import eventually, locked
 from support import until
 
 import streamgraph as sg
@@ -71,6 +72,22 @@ async def test_a_worker_executes_what_is_submitted_and_leaves_when_told(spawn, u
     assert worker.returncode == 0 and "Working on order in postgresql://tester@" in said
     with open_store(url) as store:
         assert store.live_hosts() == set()
+
+
+@pytest.mark.parametrize(
+    ("words", "table", "code"), [(["runs"], "runs", 130), (["worker", orders.__file__, "--grace", "0"], "ledger", 0)]
+)
+def test_ctrl_c_ends_a_command_that_waits_for_the_server(spawn, server, schema, url, relay, words, table, code):
+    open_store(url, write=True).close()
+    with locked(server, f"{schema}.{table}"):
+        process = spawn(*words, "--db", server.url(relay.port, schema=schema))
+        eventually(
+            lambda: server.sql(f"SELECT 1 FROM pg_locks WHERE relation = '{schema}.{table}'::regclass AND NOT granted")
+        )
+        relay.hung = True
+        process.send_signal(signal.SIGINT)
+        _, said = process.communicate()
+    assert process.returncode == code and "cancel" not in said and "Traceback" not in said
 
 
 async def test_no_command_shows_or_stores_the_password(command, url):

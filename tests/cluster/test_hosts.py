@@ -3,12 +3,14 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
+from log.log_helpers import locked
 from support import all_records, until
 
 import streamgraph as sg
-from streamgraph.vocabulary.errors import RunNotFound, RunSuspended
+from streamgraph.vocabulary.errors import RunNotFound, RunSuspended, StoreError
 
 
 async def eventually(condition):
@@ -143,6 +145,19 @@ async def test_a_host_can_be_left_in_an_outage(server, schema, url, relay):
     async with sg.Host(url, graphs=[gated()], deps="heir") as heir:
         await approve(run := await heir.get("r"))
         assert await run.result() == "heir"
+
+
+@pytest.mark.parametrize("trouble", ["hung", "locked"])
+async def test_a_host_can_be_left_while_its_server_does_not_answer(server, schema, url, relay, trouble):
+    with ExitStack() as stack:
+        async with sg.Host(server.url(relay.port, schema=schema, connect_timeout=2), shutdown_grace=0) as host:
+            await host.start(gated(), 1, id="r")
+            relay.hung = trouble == "hung"
+            stack.enter_context(locked(server, f"{schema}.runs"))
+            calls = [host.start(gated(), 2), *(host.runs() for _ in range(100))]
+            waiting = asyncio.gather(*calls, return_exceptions=True)
+            await asyncio.sleep(0.1)
+        assert all(isinstance(error, StoreError) for error in await waiting)
 
 
 async def test_lost_answers_neither_double_nor_drop_a_step(server, schema, url, relay):

@@ -1,6 +1,7 @@
 """Builders for the log's tests, and for the processes that they start."""
 
 import time
+from contextlib import contextmanager
 from hashlib import sha256
 
 from streamgraph.log import Append, Frame, RunInfo
@@ -29,6 +30,16 @@ def blobs(*contents):
 
 def ids(infos):
     return [info.id for info in infos]
+
+
+@contextmanager
+def locked(server, table):
+    """Whoever uses the table meanwhile waits, on a server that is otherwise well."""
+    import psycopg
+
+    with psycopg.connect(server.url()) as connection:
+        connection.execute(f"LOCK TABLE {table}")
+        yield
 
 
 def eventually(condition):

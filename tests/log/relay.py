@@ -14,12 +14,18 @@ class Relay:
         self.down = False
         self.lose_answer_to = None  # The next request with these bytes arrives, but its answer does not.
         self.answers_lost = 0
+        self._stalled = set()
+        self.hung = False  # It takes connections, and forwards nothing.
         self.requests = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
         self.down = True
         _close(*self._sockets)
+
+    def stall(self):
+        """The connections that it has now stay open, but carry nothing more."""
+        self._stalled.update(self._sockets)
 
     def close(self):
         self.cut()
@@ -44,15 +50,21 @@ class Relay:
                 if self.lose_answer_to and self.lose_answer_to in data:
                     self.lose_answer_to = None
                     doomed.set()
-                server.sendall(data)
+                self._forward(data, server)
         _close(client, server)
 
     def _answer(self, client, server, doomed):
         with suppress(OSError):
             while (data := server.recv(1 << 16)) and not doomed.is_set():
-                client.sendall(data)
+                self._forward(data, client)
         self.answers_lost += doomed.is_set()
         _close(client, server)
+
+    def _forward(self, data, to):
+        if self.hung:
+            self._stalled.add(to)
+        if to not in self._stalled:
+            to.sendall(data)
 
 
 def _close(*sockets):

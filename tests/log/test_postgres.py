@@ -8,7 +8,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from log.log_helpers import blobs, eventually, frame, ids, start, step
+from log.log_helpers import blobs, eventually, frame, ids, locked, start, step
 
 from streamgraph.log import open_store, public_address
 from streamgraph.vocabulary.errors import LeaseLost, StoreAway, StoreDamaged, StoreError
@@ -207,6 +207,52 @@ def test_an_outage_longer_than_the_lease_costs_no_host_its_runs(server, schema):
             time.sleep(2.2)
         eventually(lambda: other.standing() == "live")
         assert (other.claim("r"), commit.result()) == (None, set())
+
+
+def test_a_server_that_hangs_is_away(server, schema, relay):
+    open_store(server.url(schema=schema), write=True).close()
+    url = server.url(relay.port, schema=schema, connect_timeout=2)
+    with open_store(url) as store:
+        relay.hung = True
+        for use in (store.runs, lambda: open_store(url)):
+            with pytest.raises(StoreAway, match="timeout expired"):
+                use()
+        relay.hung = False
+        assert store.runs() == []
+
+
+def test_a_connection_that_hangs_is_replaced(server, schema, relay):
+    with open_store(server.url(relay.port, schema=schema), write=True) as store:
+        relay.stall()
+        assert store.commit([start("r")]) == set()
+        assert list(store.frames("r")) == [frame(1)]
+
+
+def test_a_statement_that_is_only_slow_is_sent_once(server, schema, relay):
+    with open_store(server.url(relay.port, schema=schema), write=True) as store, ThreadPoolExecutor(1) as pool:
+        with locked(server, f"{schema}.runs"):
+            commit = pool.submit(store.commit, [start("r")])
+            eventually(lambda: sum(b"pg_stat_get_activity" in data for _, data in relay.requests) >= 2)
+        assert commit.result() == set()
+        assert sum(b'"expected"' in data for _, data in relay.requests) == 1
+
+
+def test_a_short_hang_of_the_server_costs_no_host_its_runs(server, schema, relay):
+    with (
+        open_store(server.url(relay.port, schema=schema, lease=1), write=True) as last,
+        open_store(server.url(schema=schema, lease=9), write=True) as first,
+    ):
+        last.commit([start("r")])
+        relay.hung = True
+        # As if both had been silent for 4 s, with their connections open.
+        [(before,)] = server.sql(
+            f"WITH aged AS (UPDATE {schema}.hosts SET renewed = now() - interval '4 s', expires = now()) SELECT now()"
+        )
+        eventually(
+            lambda: server.sql(f"SELECT 1 FROM {schema}.hosts WHERE id = '{first.host}' AND renewed > '{before}'")
+        )
+        assert first.claim("r") is None
+        relay.cut()
 
 
 def test_a_server_that_forgot_a_commit_fences_its_writer(server, schema):
