@@ -38,6 +38,7 @@ const ALIKE: Record<string, Shape> = {
   budget_exhausted: "blocked",
   rejected: "failed",
   damaged: "failed",
+  exported: "imported",
   lost: "cancelled",
   pass: "completed",
   fail: "failed",

@@ -8,7 +8,18 @@ import { Choice, Paged, Search, statusOf, Table } from "./parts";
 import { link } from "./route";
 import type { Listing } from "./types";
 
-const STATUSES = ["running", "closing", "completed", "failed", "cancelled", "budget_exhausted", "blocked", "imported"];
+const STATUSES = [
+  "running",
+  "closing",
+  "completed",
+  "failed",
+  "cancelled",
+  "budget_exhausted",
+  "blocked",
+  "rejected",
+  "imported",
+  "exported",
+];
 
 export function Runs({ asking }: { asking: string[] }) {
   const [status, setStatus] = useState("");

@@ -9,7 +9,11 @@ from streamgraph.cli._exits import Exit
 from streamgraph.cli._text import count, one_line, report, report_json
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+
+    from streamgraph.runtimes import AgentLike
     from streamgraph.vocabulary.errors import Violation
+    from streamgraph.vocabulary.plans import Plan
 
 _GIVEN_AT_START = {"unknown_context_key"}
 _GIVEN_BY_CODE = {"unknown_agent", "unknown_pool", "unknown_tool", "unknown_workspace"}
@@ -58,8 +62,29 @@ def _violations(file: str, agents: str | None, catalog: str | None, limits: dict
     entries = {**code.agents(), **(graph.agents if graph else {})}
     grants = grants_for(entries, code.limits(limits), code.workspaces())
     kinds = kinds_with([*code.kinds(), *(graph.kinds.values() if graph else ())])
+    violations: list[Violation] = []
     try:
-        admit(graph.plan() if graph else read_plan(file), grants, kinds)
+        plan = graph.plan() if graph else read_plan(file)
+        violations += _unready(plan, entries)
+        admit(plan, grants, kinds)
     except PlanRejected as rejection:
-        return (rejection if graph else locate(file, rejection)).violations
-    return []
+        violations = rejection.violations + violations
+    return locate(file, PlanRejected(violations)).violations if violations and not graph else violations
+
+
+def _unready(plan: "Plan | Mapping[str, Any]", agents: "Mapping[str, AgentLike]") -> "Iterator[Violation]":
+    """What a start would refuse after admission: an agent that lacks a key, a program or an extra."""
+    from streamgraph.admission import parse_plan
+    from streamgraph.runtimes import as_agent
+    from streamgraph.vocabulary.errors import PlanRejected, StreamgraphError, Violation
+
+    try:
+        operators = parse_plan(plan).operators if agents else ()
+    except PlanRejected:  # Admission says what is wrong, and more fully.
+        return
+    uses = {name: index for index, spec in enumerate(operators) for name in spec.agents if name in agents}
+    for name, index in uses.items():
+        try:
+            as_agent(agents[name]).check_ready()
+        except StreamgraphError as error:
+            yield Violation("agent_not_ready", f"operators[{index}].agent", str(error))

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import click
 
 from streamgraph.cli import _options as options
-from streamgraph.cli._text import tell
+from streamgraph.cli._text import report_json, tell
 
 
 @click.command()
@@ -16,7 +16,8 @@ from streamgraph.cli._text import tell
 @click.option("--otel", is_flag=True, help="Write OpenTelemetry spans as OTLP JSON, by default without payloads.")
 @click.option("--payloads/--no-payloads", default=None, help="Keep values and free text. Without, it can only be read.")
 @options.db_option
-def export(run: str, path: str | None, html: bool, otel: bool, payloads: bool | None, db: str) -> None:
+@options.json_option
+def export(run: str, path: str | None, html: bool, otel: bool, payloads: bool | None, db: str, as_json: bool) -> None:
     """Write a run as self-contained JSONL, which `import` reads, or in another form."""
     if html and otel:
         raise click.UsageError("give --html or --otel, not both.")
@@ -38,4 +39,8 @@ def export(run: str, path: str | None, html: bool, otel: bool, payloads: bool | 
     else:
         with options.stored_run(db, run) as stored:
             stored.export(path, payloads=payloads)
-    tell(f"Wrote {path}, with{'' if payloads else 'out'} payloads.")
+    if as_json:
+        form = "html" if html else "otel" if otel else "streamgraph"
+        report_json({"id": run, "path": os.path.abspath(path), "format": form, "payloads": payloads})
+    else:
+        tell(f"Wrote {path}, with{'' if payloads else 'out'} payloads.")

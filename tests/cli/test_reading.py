@@ -132,3 +132,13 @@ def test_draw_takes_a_plan_or_a_graph(sg):
     drawing = sg("draw", "plan.yaml").stdout
     assert drawing.startswith("flowchart")
     assert drawing == sg("draw", "gated.py").stdout
+
+
+def test_check_reports_an_agent_that_could_not_start_unless_the_plan_leaves_it_alone(sg):
+    sg.write("catalog.yaml", "agents: {absent: {command: [no-such-program]}, present: {command: [/bin/cat]}}")
+    sg.write("sound.yaml", "operators:\n  - {name: a, kind: task, agent: present}\n")
+    assert sg.json("check", "sound.yaml", "--catalog", "catalog.yaml")["admitted"]
+    sg.write("plan.yaml", "operators:\n  - {name: a, kind: task, agent: absent}\noutput: nobody\n")
+    unready, _ = sg.json("check", "plan.yaml", "--catalog", "catalog.yaml", code=6)["violations"]
+    assert (unready["code"], unready["path"]) == ("agent_not_ready", "plan.yaml:2: operators[0].agent")
+    assert "no-such-program" in unready["message"]

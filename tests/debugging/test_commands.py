@@ -80,6 +80,7 @@ def test_rerun_then_fork_then_diff(cli, folder):
 
 
 def test_export_and_import(cli):
-    cli("export", "r", "r.jsonl")
-    cli("import", "r.jsonl", db="other.db")
+    written = cli("export", "r", "--json")
+    assert (written["format"], written["payloads"]) == ("streamgraph", True)
+    cli("import", written["path"], db="other.db")
     assert cli("replay", "r", "--json", db="other.db")["matches"]
