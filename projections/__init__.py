@@ -4,6 +4,7 @@ from streamgraph.projections._artifacts import Artifact, artifacts_in
 from streamgraph.projections._audit import Decision, decisions_in
 from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
+from streamgraph.projections._excerpt import Excerpt, excerpt_of, text_of
 from streamgraph.projections._fold import RunProjection
 from streamgraph.projections._history import History, Mention, bare_tool, label, mention
 from streamgraph.projections._holds import Hold, explained
@@ -46,6 +47,7 @@ __all__ = [
     "Decision",
     "Diff",
     "Difference",
+    "Excerpt",
     "Filter",
     "Gate",
     "HeldBudget",
@@ -81,6 +83,7 @@ __all__ = [
     "bare_tool",
     "decisions_in",
     "elapsed",
+    "excerpt_of",
     "explained",
     "first",
     "label",
@@ -89,6 +92,7 @@ __all__ = [
     "outcome_of",
     "read_records",
     "result_of",
+    "text_of",
     "time_of",
     "total_of",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from streamgraph.projections._fold import Decode
 from streamgraph.projections._plan import PlanFold
 from streamgraph.values import Fetch, plain
 from streamgraph.vocabulary.records import Record
@@ -29,7 +30,9 @@ class Artifact(msgspec.Struct, kw_only=True):
     """The positions of the records that it was made from."""
 
 
-def artifacts_in(records: Iterable[Record], run: str, fetch: Fetch, operator: str | None) -> Iterator[Artifact]:
+def artifacts_in(
+    records: Iterable[Record], run: str, fetch: Fetch, operator: str | None, decode: Decode = plain
+) -> Iterator[Artifact]:
     """The results of one operator or of all, in log order, those of earlier generations too."""
     plan = PlanFold(fetch)
     generations: dict[str | None, int] = {}
@@ -55,6 +58,6 @@ def artifacts_in(records: Iterable[Record], run: str, fetch: Fetch, operator: st
                     attempt=record.attempt,
                     schema=plan.operators.get(record.operator, {}).get("output"),
                     time=record.time,
-                    value=plain(record.value, fetch),
+                    value=decode(record.value, fetch),
                     sources=inputs.pop(record.causes[0], record.causes) if record.attempt else record.causes,
                 )

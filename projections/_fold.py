@@ -28,13 +28,14 @@ from streamgraph.projections._snapshot import (
     UnknownOutcome,
     Wait,
 )
-from streamgraph.values import Fetch, plain
+from streamgraph.values import Fetch, Ref, encode, plain
 from streamgraph.vocabulary.outcomes import MECHANISM, Receipt, Usage
 from streamgraph.vocabulary.records import Record, RecordType
 
 LATEST_CONTROLS = 10
 
 Data = dict[str, Any]
+Decode = Callable[[Ref, Fetch], Any]
 
 # A round trip is many times faster than `deepcopy`.
 _pack = msgspec.msgpack.Encoder().encode
@@ -42,12 +43,12 @@ _unpack_operators = msgspec.msgpack.Decoder(dict[str, OperatorSnapshot]).decode
 
 
 class RunProjection:
-    """Feed it a run's records in order, each once."""
+    """Feed it a run's records in order, each once. `decode` reads the output and the gates' subjects."""
 
-    def __init__(self, run_id: str, fetch: Fetch) -> None:
+    def __init__(self, run_id: str, fetch: Fetch, decode: Decode = plain) -> None:
         self.run_id = run_id
         self.position = 0
-        self._fetch = fetch
+        self._fetch, self._decode = fetch, decode
         self._plan = PlanFold(fetch)
         self._operators: defaultdict[str | None, OperatorFold] = defaultdict(OperatorFold)
         self._graph = ""
@@ -85,8 +86,9 @@ class RunProjection:
         return self._receipts.get(key)
 
     def plan(self) -> dict[str, Any]:
-        """The plan as revised so far, as plain data."""
-        return self._plan.as_data()
+        """The plan as revised so far, as an independent copy in plain data."""
+        copy: dict[str, Any] = plain(encode(self._plan.as_data()), self._fetch)
+        return copy
 
     def snapshot(self, info: RunInfo | None = None) -> Snapshot:
         """An independent copy of the state. Without `info`, only the records can tell whether the run is suspended."""
@@ -158,7 +160,7 @@ class RunProjection:
         )
 
     def _value(self, record: Record) -> Any:
-        return None if record.value is None else plain(record.value, self._fetch)
+        return None if record.value is None else self._decode(record.value, self._fetch)
 
     def _gate(self, record: Record) -> Gate:
         data = record.data or {}

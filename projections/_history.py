@@ -5,7 +5,6 @@ end of the one before, an operator's work follows the start of its generation, a
 stands for its items.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,14 +14,14 @@ from typing import Any
 
 import msgspec
 
-from streamgraph.projections._fold import RunProjection
-from streamgraph.projections._json import as_json
+from streamgraph.projections._excerpt import text_of
+from streamgraph.projections._fold import Decode, RunProjection
 from streamgraph.projections._operator import time_of
 from streamgraph.projections._records import RecordView
 from streamgraph.projections._results import ITEM_STATUS, TERMINAL_STATUS
 from streamgraph.projections._snapshot import IMPORTED, Snapshot
 from streamgraph.projections._spans import Span, spans_in
-from streamgraph.values import Fetch
+from streamgraph.values import Fetch, plain
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.outcomes import Actor
 from streamgraph.vocabulary.records import Record
@@ -47,27 +46,29 @@ class Mention(msgspec.Struct, kw_only=True):
 
 
 def mention(record: RecordView) -> Mention:
-    payload: Any = record.error.message if record.error else record.payload
+    data, text = record.data, record.excerpt(DETAIL_CHARACTERS + 1).text
     if record.type == "UsageReported":
-        payload = dict(msgspec.to_builtins(record.usage or {})) | record.data
-    elif record.type in ("ToolCalled", "ToolReturned") and "tool" in record.data:
+        text = text_of(dict(msgspec.to_builtins(record.usage or {})) | data or "")
+    elif record.type in ("ToolCalled", "ToolReturned") and "tool" in data:
         outcome = " failed" if record.status == "failed" else ""
-        payload = f"{record.data['tool']}{outcome}" + ("" if payload == record.data else f" {brief(payload)}")
+        text = f"{data['tool']}{outcome}" + ("" if text == text_of(data)[: DETAIL_CHARACTERS + 1] else f" {text}")
+    elif text in ("null", "{}") and not record.payload:
+        text = ""
     return Mention(
         position=record.position,
-        time=record.data.get("time", record.time),
+        time=data.get("time", record.time),
         type=record.type,
         operator=record.operator,
         key=record.key,
         attempt=record.attempt,
         actor=record.actor,
-        detail="" if payload in (None, {}) else brief(payload),
-        inferred=bool(record.data.get("inferred")),
+        detail=brief(text),
+        inferred=bool(data.get("inferred")),
     )
 
 
 def brief(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
+    text = text_of(value)
     return text if len(text) <= DETAIL_CHARACTERS else text[: DETAIL_CHARACTERS - 3] + "..."
 
 
@@ -87,10 +88,11 @@ def require_operator(run: str, operator: str, names: list[str]) -> None:
 
 
 class History:
-    def __init__(self, run_id: str, fetch: Fetch, records: Sequence[Record]) -> None:
+    def __init__(self, run_id: str, fetch: Fetch, records: Sequence[Record], decode: Decode = plain) -> None:
         self.run_id = run_id
         self.fetch = fetch
         self.records = records
+        self._decode = decode
 
     def __getitem__(self, position: int) -> Record:
         return self.records[position - 1]
@@ -148,7 +150,7 @@ class History:
 
     @cached_property
     def projection(self) -> RunProjection:
-        projection = RunProjection(self.run_id, self.fetch)
+        projection = RunProjection(self.run_id, self.fetch, self._decode)
         projection.apply(self.records)
         return projection
 

@@ -1,6 +1,5 @@
 """A run's plan as plain data, with its revisions applied."""
 
-from copy import deepcopy
 from typing import Any
 
 from streamgraph.values import Fetch, plain
@@ -32,4 +31,5 @@ class PlanFold:
             self.settings["output"] = change["output"]
 
     def as_data(self) -> dict[str, Any]:
-        return deepcopy({**self.settings, "operators": list(self.operators.values())})
+        """It shares its parts with this fold."""
+        return {**self.settings, "operators": list(self.operators.values())}

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from streamgraph.log import Store
+from streamgraph.projections._excerpt import Excerpt, excerpt_of, text_of
 from streamgraph.projections._json import as_json
 from streamgraph.values import Fetch, plain
 from streamgraph.vocabulary.outcomes import MECHANISM, Actor, Failure, Usage
@@ -107,6 +108,13 @@ class RecordView:
         if self._record.value is not None:
             return plain(self._record.value, self._fetch)
         return msgspec.structs.asdict(self.error) if self.error else self.data
+
+    def excerpt(self, characters: int) -> Excerpt:
+        """The start of its error's message, or else of its payload as text."""
+        if self._record.value is not None and not self.error:
+            return excerpt_of(self._record.value, self._fetch, characters)
+        text = self.error.message if self.error else text_of(self.data)
+        return Excerpt(text[:characters], len(text))
 
     def as_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = as_json(self)

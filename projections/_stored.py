@@ -11,7 +11,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
@@ -20,7 +19,7 @@ from streamgraph.projections._artifacts import Artifact, artifacts_in
 from streamgraph.projections._audit import Decision, decisions_in
 from streamgraph.projections._cost import Cost, cost_of
 from streamgraph.projections._diff import Diff, diff_of
-from streamgraph.projections._fold import RunProjection
+from streamgraph.projections._fold import Decode, RunProjection
 from streamgraph.projections._history import History, require_operator
 from streamgraph.projections._records import RecordView, read_records
 from streamgraph.projections._report import SHOWN
@@ -31,7 +30,7 @@ from streamgraph.projections._stepping import Cursor, Filter, Test, matcher
 from streamgraph.projections._timeline import Timeline, timeline_of
 from streamgraph.projections._why import OperatorWhy, why_operator
 from streamgraph.projections._why_run import RunWhy, why_run
-from streamgraph.values import plain
+from streamgraph.values import Ref, plain
 from streamgraph.vocabulary.errors import RunImported, RunSuspended, StoreDamaged, StreamgraphError
 from streamgraph.vocabulary.outcomes import Outcome
 from streamgraph.vocabulary.records import Record
@@ -84,11 +83,11 @@ class StoredRuns:
 
 
 class StoredRun:
-    def __init__(self, store: Store, id: str) -> None:
+    def __init__(self, store: Store, id: str, decode: Decode = plain) -> None:
         self.id = id
         self._store = store
-        self._decode = partial(plain, fetch=store.blob)
-        self._latest = RunProjection(id, store.blob)
+        self._decode = decode  # For the values in snapshots.
+        self._latest = RunProjection(id, store.blob, decode)
         self._records: list[Record] = []  # Filled only by `history`.
 
     @property
@@ -105,7 +104,7 @@ class StoredRun:
             # The order matters: a run that ends between the two reads must not look suspended.
             info = self.info()
             return _present(self._caught_up(), info)
-        past = RunProjection(self.id, self._store.blob)
+        past = RunProjection(self.id, self._store.blob, self._decode)
         past.apply(islice(read_records(self._store, self.id), _bounded(at)))
         if at < 1 or past.position != at:
             raise self._no_position(at)
@@ -130,7 +129,7 @@ class StoredRun:
         known += islice(read_records(self._store, self.id, len(known)), at and _bounded(at - len(known)))
         if not known or not (at is None or 1 <= at <= len(known)):
             raise self._no_position(1 if at is None else at)
-        return History(self.id, self._store.blob, known[:at])
+        return History(self.id, self._store.blob, known[:at], self._decode)
 
     @overload
     def why(self, *, at: int | None = None, limit: int | None = SHOWN) -> RunWhy: ...
@@ -223,7 +222,7 @@ class StoredRun:
             if self.info().imported:
                 raise RunImported(self.id)
             raise RunSuspended(f"run {self.id!r} has not ended, so it has no result yet. Wait for it, or resume it.")
-        return result_of(last, self._decode)
+        return result_of(last, self._plain)
 
     def outcomes(self, operator: str) -> list[Outcome[Any]]:
         """The outcomes of the operator's latest generation, in the order in which they settled."""
@@ -234,7 +233,7 @@ class StoredRun:
                 continue
             if record.type == "GenerationStarted":
                 outcomes.clear()
-            elif outcome := outcome_of(record, self._decode):
+            elif outcome := outcome_of(record, self._plain):
                 outcomes.append(outcome)
         return outcomes
 
@@ -251,6 +250,9 @@ class StoredRun:
     def audit(self) -> list[Decision]:
         """Who decided what, why, on what evidence, and what followed."""
         return decisions_in(self.records())
+
+    def _plain(self, ref: Ref) -> Any:
+        return plain(ref, self._store.blob)
 
     def _caught_up(self) -> RunProjection:
         self._latest.apply(read_records(self._store, self.id, self._latest.position))

@@ -140,7 +140,7 @@ export function Value({ of, whole }: { of: unknown; whole?: Question }) {
   const [full, setFull] = useState<Answer<{ value?: unknown; subject?: unknown }>>({});
   const value = full.data ? (full.data.value ?? full.data.subject) : of;
   const clip = full.data ? undefined : (of as { $clipped?: { characters?: unknown; start?: unknown } })?.$clipped;
-  const clipped = typeof clip?.start === "string" && typeof clip.characters === "number";
+  const clipped = typeof clip?.start === "string";
   const load = () =>
     whole &&
     get<object>(whole).then(
@@ -154,7 +154,7 @@ export function Value({ of, whole }: { of: unknown; whole?: Question }) {
       </pre>
       {clipped && whole && (
         <button type="button" class="link" onClick={load}>
-          Show all {number(Number(clip.characters))} characters
+          Show all{typeof clip.characters === "number" && ` ${number(clip.characters)} characters`}
         </button>
       )}
       <Problem error={full.error} />

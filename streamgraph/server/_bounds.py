@@ -1,6 +1,5 @@
 """What keeps every answer small: lists come a page at a time, and a large value comes as its beginning."""
 
-import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -8,7 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from streamgraph.projections import Report, as_json
+from streamgraph.projections import Report, excerpt_of, text_of
+from streamgraph.values import Fetch, Ref, plain
 from streamgraph.vocabulary.errors import BadValue
 
 T = TypeVar("T")
@@ -58,10 +58,18 @@ def read_cursor(cursor: str, type: type[T]) -> T:
 
 def clipped(value: Any) -> Any:
     """The value, or if it is large, `{"$clipped": {"characters": its length, "start": its beginning}}`."""
-    text = value if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
-    if len(text) <= VALUE_CHARACTERS:
-        return value
-    return {"$clipped": {"characters": len(text), "start": text[:VALUE_CHARACTERS]}}
+    text = text_of(value)
+    return value if len(text) <= VALUE_CHARACTERS else _clip(text[:VALUE_CHARACTERS], len(text))
+
+
+def read_clipped(ref: Ref, fetch: Fetch) -> Any:
+    """A stored value, clipped. A large one is not decoded, so its length may be null."""
+    start, length = excerpt_of(ref, fetch, VALUE_CHARACTERS)
+    return plain(ref, fetch) if length == len(start) else _clip(start, length)
+
+
+def _clip(start: str, characters: int | None) -> dict[str, Any]:
+    return {"$clipped": {"characters": characters, "start": start}}
 
 
 def clipped_fields(fields: dict[str, Any]) -> dict[str, Any]:

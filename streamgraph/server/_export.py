@@ -8,23 +8,27 @@ import gzip
 import os
 from base64 import b64encode
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import msgspec
 
+from streamgraph.log import open_store
 from streamgraph.projections import Report, Snapshot
 from streamgraph.server import _lists
 from streamgraph.server._bounds import Window
 from streamgraph.server._detail import detail_of
-from streamgraph.server._library import Library, Reader
 from streamgraph.server._overview import overview_of
 from streamgraph.server._page import EXPORTED, document
+from streamgraph.server._reader import Reader
 from streamgraph.server._usage import usage_of
 from streamgraph.vocabulary.errors import StreamgraphError
 
 MAX_STOPS = 100
 EFFORT = 400_000  # About how many records may be read for the stops, and again for their operators.
+EXPLAINED_OPERATORS = 500  # Each panel may name every other operator.
 EXPLAINED_ITEMS = 100
+_INTEREST = {"blocked": 1, "completed": 2, "skipped": 3, "pending": 3}
 ALL = Window()
 
 Question = tuple[str, int | None, str | None, str | None]  # Its route, position, operator and item.
@@ -32,8 +36,9 @@ Question = tuple[str, int | None, str | None, str | None]  # Its route, position
 
 def export_html(db: str | os.PathLike[str], run: str, path: str | os.PathLike[str]) -> None:
     """Write the inspector for one run, read-only, as a file that opens offline. It holds the run's payloads."""
-    target, library = Path(path), Library(db)
-    with library.reading(library.find(run, None)) as reader:
+    target = Path(path)
+    # Every stop reads the same payloads, and the file holds them all anyway.
+    with open_store(db) as store, Reader(run).through(store, cache(store.blob)) as reader:
         history = reader.history()
         head, operators = len(history.records), len(history.specs)
         count = max(1, min(MAX_STOPS, head, EFFORT // (head + 100 * operators)))
@@ -61,7 +66,8 @@ def _answers(run: Reader, stops: list[int], detailed: list[int]) -> Iterator[tup
         yield ("why", at, None, None), run.why(at=at)
         yield ("timeline", at, None, None), run.timeline(at=at, limit=_lists.TRACKS)
         yield ("usage", at, None, None), usage_of(history, run.cost(at=at))
-        for name in history.specs if at in detailed else ():
+        operators = sorted(history.snapshot.operators.values(), key=lambda it: _INTEREST.get(it.status, 0))
+        for name in [it.name for it in operators[:EXPLAINED_OPERATORS]] if at in detailed else ():
             yield ("operator", at, name, None), detail_of(run, name, None, at)
             yield ("items", at, name, None), _lists.items(history, ALL, name)
     ends = [

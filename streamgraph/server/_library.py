@@ -6,65 +6,20 @@ A slow question therefore never holds up the live view.
 """
 
 import os
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import cast
 
-from streamgraph.log import Frame, RunInfo, Store, open_store
-from streamgraph.projections import History, StoredRun
+from streamgraph.log import RunInfo, Store, open_store
 from streamgraph.server._bounds import Page, Window, read_cursor, write_cursor
-from streamgraph.server._overview import Listing, Overview, Waiting, listing_of, overview_of, waiting_in
+from streamgraph.server._overview import Listing, Overview, Waiting, listing_of, overview_of, questions_in, waiting_in
+from streamgraph.server._reader import Reader
 from streamgraph.vocabulary.errors import RunNotFound, StoreDamaged
 
 FOLDS = 4096
 HISTORIES = 4
-
-
-class _Loan:
-    """Stands for whichever connection has been lent to a reader."""
-
-    store: Store
-
-    def info(self, run: str) -> RunInfo:
-        return self.store.info(run)
-
-    def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
-        return self.store.frames(run, after)
-
-    def blob(self, digest: bytes) -> bytes:
-        return self.store.blob(digest)
-
-
-class Reader(StoredRun):
-    """A run that outlives the connections through which it is read, and keeps the history last asked for."""
-
-    def __init__(self, id: str, created: float) -> None:
-        self.created = created  # An id can be used again once its run is deleted.
-        self._loan, self._lock = _Loan(), threading.Lock()
-        self._kept: dict[bool, History] = {}  # The present one, and one of the past.
-        self._waiting: tuple[int, Waiting] | None = None
-        super().__init__(cast(Store, self._loan), id)
-
-    @contextmanager
-    def through(self, store: Store) -> Iterator["Reader"]:
-        with self._lock:
-            self._loan.store = store
-            yield self
-
-    def history(self, at: int | None = None) -> History:
-        history, kept = super().history(at), self._kept.get(at is None)
-        if kept is None or len(kept.records) != len(history.records):
-            kept = self._kept[at is None] = history
-        return kept
-
-    def waiting(self, info: RunInfo) -> Waiting:
-        position = self.position
-        if self._waiting is None or self._waiting[0] != position:
-            self._waiting = position, waiting_in(self.snapshot(), info)
-        self._waiting[1].run = listing_of(info)
-        return self._waiting[1]
+# Such a run must not hide the others' questions. Its own page says what is wrong.
+_UNREADABLE = (RunNotFound, StoreDamaged)
 
 
 class Library:
@@ -73,6 +28,8 @@ class Library:
     def __init__(self, db: str | os.PathLike[str]) -> None:
         self.db = db
         self._folds, self._histories = lru_cache(FOLDS)(Reader), lru_cache(HISTORIES)(Reader)
+        # By the owner who asked, and then by unended run: its position, and how many questions it had there.
+        self._counts: dict[str | None, dict[tuple[str, float], tuple[int, int]]] = {}
 
     def find(self, id: str, owner: str | None) -> RunInfo:
         with open_store(self.db) as store:
@@ -86,11 +43,11 @@ class Library:
 
     @contextmanager
     def reading(self, info: RunInfo) -> Iterator[Reader]:
-        with open_store(self.db) as store, self._histories(info.id, info.created).through(store) as run:
+        with open_store(self.db) as store, self._histories(info.id).through(store) as run:
             yield run
 
     def overview(self, info: RunInfo, at: int | None, window: Window) -> Overview:
-        with open_store(self.db) as store, self._folds(info.id, info.created).through(store) as run:
+        with open_store(self.db) as store, self._folds(info.id).through(store) as run:
             if at is None:
                 snapshot = run.snapshot()
                 return overview_of(snapshot, run.info(), snapshot.position, window)
@@ -114,19 +71,28 @@ class Library:
         return Page(items=list(map(listing_of, shown)), total=None, next=_cursor(shown, rest))
 
     def inbox(self, window: Window, owner: str | None) -> Page[Waiting]:
-        found: dict[str, Waiting] = {}
+        """Every unended run is counted, but only those that have moved since, or are on the page, are read."""
+        known, counts, asking, items = self._counts.get(owner, {}), {}, [], []
         with open_store(self.db) as store:
-            unended = [info for status in ("running", "closing") for info in store.runs(status=status, owner=owner)]
-            for info in unended:
-                try:
-                    with self._folds(info.id, info.created).through(store) as run:
-                        found[info.id] = run.waiting(info)
-                except (RunNotFound, StoreDamaged):
-                    continue  # It must not hide the others' questions. Its own page says what is wrong.
-        asking = [info for info in unended if info.id in found and found[info.id].total]
-        rest = _past(sorted(asking, key=lambda info: -info.created), window.cursor)
-        shown, total = rest[: window.limit], sum(waiting.total for waiting in found.values())
-        return Page(items=[found[info.id] for info in shown], total=total, next=_cursor(shown, rest))
+            for info in (info for status in ("running", "closing") for info in store.runs(status=status, owner=owner)):
+                with suppress(*_UNREADABLE):
+                    key = info.id, info.created  # A run that has not ended cannot have been replaced by its export.
+                    counts[key] = self._count(store, info.id, known.get(key))
+                    asking += [info] if counts[key][1] else []
+            self._counts[owner] = counts
+            rest = _past(sorted(asking, key=lambda info: -info.created), window.cursor)
+            shown = rest[: window.limit]
+            for info in shown:
+                with suppress(*_UNREADABLE), self._folds(info.id).through(store) as run:
+                    items.append(waiting_in(run.snapshot(), info))
+        return Page(items=items, total=sum(count for _, count in counts.values()), next=_cursor(shown, rest))
+
+    def _count(self, store: Store, id: str, known: tuple[int, int] | None) -> tuple[int, int]:
+        if known and not any(frame.count for frame in store.frames(id, known[0])):
+            return known
+        with self._folds(id).through(store) as run:
+            snapshot = run.snapshot()
+        return snapshot.position, questions_in(snapshot)
 
 
 def _cursor(shown: list[RunInfo], rest: list[RunInfo]) -> str | None:

@@ -22,7 +22,8 @@ from streamgraph.projections import (
     mention,
     total_of,
 )
-from streamgraph.server._bounds import Page, Window, clipped, clipped_fields, paged
+from streamgraph.server._bounds import Page, Window, clipped_fields, paged, read_clipped
+from streamgraph.values import plain
 from streamgraph.vocabulary.outcomes import MECHANISM, Actor, Failure, Usage
 from streamgraph.vocabulary.records import Record
 
@@ -60,6 +61,9 @@ class Entry(Report, kw_only=True):
     """One line about it."""
 
 
+_AS_RECORDED = [name for name in Entry.__struct_fields__ if hasattr(RecordView, name)]
+
+
 class Item(msgspec.Struct, kw_only=True):
     """One item of an operator's latest generation that has begun or ended."""
 
@@ -87,12 +91,12 @@ class AuditEntry(msgspec.Struct, kw_only=True):
 
 def entry_of(record: Record, history: History, *, whole: bool = False) -> Entry:
     view = history.view(record)
-    line, value = mention(view), None if record.value is None else view.payload
-    same = {name: getattr(view, name) for name in Entry.__struct_fields__ if hasattr(RecordView, name)}
+    line, value = mention(view), record.value and (plain if whole else read_clipped)(record.value, history.fetch)
+    same = {name: getattr(view, name) for name in _AS_RECORDED}
     entry = Entry(**{**same, "time": line.time}, value=value, detail=line.detail)
     if whole:
         return entry
-    return replace(entry, value=clipped(value), data=clipped_fields(entry.data), causes=entry.causes[:100])
+    return replace(entry, data=clipped_fields(entry.data), causes=entry.causes[:100])
 
 
 def records(
@@ -164,8 +168,8 @@ def artifacts(history: History, window: Window, operator: str | None = None, key
     page = paged(found, window, int, int)
     wanted = set(page.items)
     relevant = (it for it in history.records if it.type not in _RESULTS or it.position in wanted)
-    made = {it.position: it for it in artifacts_in(relevant, history.run_id, history.fetch, operator)}
-    shown = [replace(it, value=clipped(it.value), sources=it.sources[:100]) for it in map(made.__getitem__, page.items)]
+    made = {it.position: it for it in artifacts_in(relevant, history.run_id, history.fetch, operator, read_clipped)}
+    shown = [replace(it, sources=it.sources[:100]) for it in map(made.__getitem__, page.items)]
     return Page(items=shown, total=page.total, next=page.next)
 
 

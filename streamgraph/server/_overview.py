@@ -1,4 +1,7 @@
-"""A run's snapshot cut down to a bounded size, with what the store knows of the run, and what waits for a person."""
+"""A run's snapshot cut down to a bounded size, with what the store knows of the run, and what waits for a person.
+
+Its output and its gates' subjects come clipped from the library.
+"""
 
 from collections import Counter
 from itertools import islice
@@ -68,11 +71,15 @@ def listing_of(info: RunInfo) -> Listing:
     return Listing(**fields, suspended=not (info.ended or info.coordinator or info.imported))
 
 
+def questions_in(snapshot: Snapshot) -> int:
+    return len(snapshot.gates) + len(snapshot.unknown_outcomes) + len(snapshot.held_budgets)
+
+
 def waiting_in(snapshot: Snapshot, info: RunInfo) -> Waiting:
     return Waiting(
         run=listing_of(info),
-        total=len(snapshot.gates) + len(snapshot.unknown_outcomes) + len(snapshot.held_budgets),
-        gates=[replace(gate, subject=clipped(gate.subject)) for gate in snapshot.gates[:QUESTIONS]],
+        total=questions_in(snapshot),
+        gates=snapshot.gates[:QUESTIONS],
         unknown_outcomes=snapshot.unknown_outcomes[:QUESTIONS],
         held_budgets=snapshot.held_budgets[:QUESTIONS],
     )
@@ -86,7 +93,6 @@ def overview_of(snapshot: Snapshot, info: RunInfo, head: int, window: Window) ->
     bounded = replace(
         snapshot,
         operators={it.name: replace(it, running=it.running[:ATTEMPTS]) for it in operators},
-        output=clipped(snapshot.output),
         gates=waiting.gates,
         unknown_outcomes=waiting.unknown_outcomes,
         held_budgets=waiting.held_budgets,

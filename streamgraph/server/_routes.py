@@ -3,13 +3,15 @@
 A run's id may contain slashes, so operators and items are named in the query, and every path ends in a fixed word.
 """
 
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.sse import EventSourceResponse
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from streamgraph.log import RunInfo
@@ -40,7 +42,8 @@ class Service:
     library: Library
     feed: Feed
     steering: Steering
-    free_subscriptions: int
+    max_subscribers: int
+    subscribers: Counter[str | None] = field(default_factory=Counter)  # By the caller's owner.
 
 
 class Session(msgspec.Struct):
@@ -84,14 +87,16 @@ async def _body(request: Request) -> bytes:
     return await request.body()
 
 
-async def _subscription(service: Services) -> AsyncIterator[None]:
-    if service.free_subscriptions <= 0:
+async def _subscription(service: Services, caller: Who) -> AsyncIterator[None]:
+    """An owner gets a place only while more are free than it holds, so it always leaves some to the others."""
+    held, owner = service.subscribers, caller.owner
+    if service.max_subscribers - held.total() <= (0 if owner is None else held[owner]):
         raise HTTPException(429, "this server has as many subscribers as it takes; try again", {"Retry-After": "5"})
-    service.free_subscriptions -= 1
+    held[owner] += 1
     try:
         yield
     finally:
-        service.free_subscriptions += 1
+        held -= Counter([owner])
 
 
 Run = Annotated[RunInfo, Depends(_run)]
@@ -109,8 +114,7 @@ def _route(path: str, *answers: Any, method: str = "GET") -> Callable[[F], F]:
 
 
 def _json(model: Any) -> Response:
-    data = model.as_json() if hasattr(model, "as_json") else as_json(model)
-    return Response(msgspec.json.encode(data), media_type="application/json")
+    return Response(msgspec.json.encode(as_json(model)), media_type="application/json")
 
 
 @_route("/session", Session)
@@ -204,9 +208,11 @@ def record(service: Services, run: Run, position: Annotated[int, Query(ge=1, le=
 def gate(service: Services, run: Run, gate: Name, at: At = None) -> Response:
     """One open gate, with nothing clipped."""
     with service.library.reading(run) as reader:
-        for found in reader.history(at).snapshot.gates:
+        history = reader.history(at)
+        for found in history.snapshot.gates:
             if found.id == gate:
-                return _json(found)
+                *_, opened = (it for it in history.of_type("GateOpened") if it.data and it.data["gate"] == gate)
+                return _json(replace(found, subject=opened.value and history.view(opened).payload))
     raise HTTPException(404, f"run {run.id!r} has no open gate {gate!r}")
 
 

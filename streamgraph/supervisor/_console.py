@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
+from streamgraph.runtimes import Threads
 from streamgraph.supervisor import _view
 from streamgraph.supervisor._reader import Reader
 from streamgraph.supervisor._signals import Digest
@@ -11,6 +13,12 @@ from streamgraph.vocabulary.errors import BadValue, RunSuspended
 from streamgraph.vocabulary.outcomes import SUPERVISOR, Receipt
 
 BRAKE_SECONDS = 0.1
+
+
+async def drawn(view: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """A view may quote dozens of large payloads, and the event loop must not wait while they are read."""
+    with contextlib.closing(Threads("view")) as thread:
+        return await thread.call(view, *arguments)
 
 
 class Console:
@@ -43,10 +51,10 @@ class Console:
         if record is not None:
             if type(record) is not int or not 0 < record <= now.position:
                 raise BadValue(f"there is no record {record!r:.80}; positions go from 1 to {now.position}")
-            return _view.record_view(await anext(reader.run.records(record - 1)), offset, max_bytes)
+            return await drawn(_view.record_view, await anext(reader.run.records(record - 1)), offset, max_bytes)
         if operator is not None:
-            return _view.operator_view(reader, now, operator, offset, max_bytes)
-        return _view.overview(reader, now, self._after, offset, max_bytes)
+            return await drawn(_view.operator_view, reader, now, operator, offset, max_bytes)
+        return await drawn(_view.overview, reader, now, reader.digest(self._after), offset, max_bytes)
 
     async def control(self, control: Any) -> Receipt:
         """Send a control, or a list that applies whole or not at all."""

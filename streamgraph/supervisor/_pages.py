@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from streamgraph.projections import RecordView, as_json
+from streamgraph.projections import RecordView
 from streamgraph.values import storable
 
 T = TypeVar("T")
@@ -33,20 +33,15 @@ def clip(text: str, room: int = EXCERPT_BYTES) -> str:
     return text if (start := head(text, room)) == text else f"{start}..."
 
 
-def text_of(value: object) -> str:
-    try:  # `as_json` walks a large value far more slowly, so it is kept for what JSON lacks.
-        return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=as_json))
-    except (TypeError, ValueError):  # A key that JSON cannot hold, or an integer too long to print.
-        return text_of(as_json(value))
-
-
 def quote(record: RecordView, room: int = EXCERPT_BYTES, offset: int = 0) -> Json:
     """A record's content as one string beside its source, so that it can never pass for part of the view itself."""
-    text = text_of(record.error.message if record.error else record.payload)
+    start, length = record.excerpt(offset + room)
+    text = storable(start)  # Which can only make it longer.
     shown = head(text[offset:], room)
+    more = "many" if length is None else max(0, length - len(start) + len(text) - offset - len(shown))
     source = {"record": record.position, "type": record.type, "operator": clip(record.operator or "")}
     key = record.key and clip(record.key, KEY_BYTES)
-    return compact(**source, quoted_key=key) | {"quoted": shown} | compact(more_chars=len(text[offset + len(shown) :]))
+    return compact(**source, quoted_key=key) | {"quoted": shown} | compact(more_chars=more)
 
 
 def compact(**fields: Any) -> Json:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from streamgraph.admission import violations_of
 from streamgraph.supervisor import _updates
-from streamgraph.supervisor._console import Console
+from streamgraph.supervisor._console import Console, drawn
 from streamgraph.supervisor._pages import Json, clip, compact
 from streamgraph.supervisor._reader import Reader, Steerable
 from streamgraph.supervisor._view import news_view
@@ -107,4 +107,4 @@ async def _update(console: Console, arguments: Mapping[str, Any]) -> Json:
 
 async def _wait(console: Console, arguments: Mapping[str, Any]) -> Json:
     given = _parse(_WaitArguments, arguments)
-    return news_view(await console.wait(given.timeout, after=given.after or None))
+    return await drawn(news_view, await console.wait(given.timeout, after=given.after or None))

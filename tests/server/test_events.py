@@ -60,3 +60,16 @@ async def test_one_that_stalls_delays_nobody_and_then_misses_nothing(db):
         assert seen == list(range(1, (await run.snapshot()).position + 1)) and not slow.done()
         go_on.set()
         assert positions(await slow) == seen
+
+
+async def test_one_owner_cannot_take_the_places_of_the_others(db):
+    app = create_app(db, lambda request: Caller(owner=request.headers["owner"]), max_subscribers=4)
+    web = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost/api/runs")
+    async with sg.Host(db) as host, web:
+        run = await at_gate(host, "theirs", owner="north")
+        await finished(host, "ours", owner="south")
+        greedy = [asyncio.create_task(web.get("/theirs/events", headers={"owner": "north"})) for _ in range(5)]
+        await next(asyncio.as_completed(greedy))
+        assert positions(await web.get("/ours/events", headers={"owner": "south"}))
+        await run.control(await approval(run))
+        assert sorted([(await each).status_code for each in greedy]) == [200, 200, 429, 429, 429]

@@ -61,3 +61,25 @@ async def test_an_exported_page_replaces_only_an_earlier_one(db, tmp_path):
         assert path.read_bytes() == before
     for _ in range(2):
         export_html(db, "r", tmp_path / "r.html")
+
+
+@pytest.mark.parametrize("export", ["earlier.jsonl", "bare.jsonl"])
+async def test_a_run_that_is_deleted_and_restored_is_shown_as_it_is_now(tmp_path, export):
+    db = tmp_path / "runs.db"  # Not the fixture, which would replay it.
+    async with sg.Host(db) as host:
+        run = await at_gate(host, "r", "a secret")
+        with sg.open(db) as store:
+            store["r"].export(tmp_path / "earlier.jsonl")
+            await run.control(await approval(run))
+            await run.result()
+            store["r"].export(tmp_path / "bare.jsonl", payloads=False)
+
+    async def shown(api):
+        return await get(api, "/runs/r/snapshot"), await everything(api, "/runs/r/records")
+
+    async with client(db) as api, client(db) as fresh:
+        before = await shown(api)
+        with open_store(db, write=True) as store:
+            store.delete(["r"])
+            restore(store, tmp_path / export)
+        assert await shown(api) == await shown(fresh) != before

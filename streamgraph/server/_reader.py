@@ -1,0 +1,73 @@
+"""A run that outlives the connections through which it is read, so that asking again costs only what is new."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from streamgraph.log import Frame, RunInfo, Store
+from streamgraph.projections import History, StoredRun
+from streamgraph.server._bounds import read_clipped
+from streamgraph.values import Fetch
+
+Mark = tuple[int, int]  # A frame's first position, and a hash of its content.
+
+
+class _Loan:
+    """Stands for whichever connection has been lent to a reader, and marks the first and furthest frame read."""
+
+    store: Store
+    fetch: Fetch
+
+    def __init__(self) -> None:
+        self._marks: list[Mark] = []
+
+    def info(self, run: str) -> RunInfo:
+        return self.store.info(run)
+
+    def frames(self, run: str, after: int = 0) -> Iterator[Frame]:
+        for frame in self.store.frames(run, after):
+            if frame.count and (not self._marks or frame.first > self._marks[-1][0]):
+                self._marks[1:] = [_mark(frame)]
+            yield frame
+
+    def blob(self, digest: bytes) -> bytes:
+        return self.fetch(digest)
+
+    def agrees_with(self, store: Store, run: str) -> bool:
+        return all(
+            mark == next((_mark(frame) for frame in store.frames(run, mark[0] - 1) if frame.count), None)
+            for mark in self._marks
+        )
+
+
+class Reader(StoredRun):
+    """The values in its snapshots are clipped. It keeps the history last asked for."""
+
+    def __init__(self, id: str) -> None:
+        self._lock = threading.Lock()
+        self._start_afresh(id)
+
+    @contextmanager
+    def through(self, store: Store, fetch: Fetch | None = None) -> Iterator["Reader"]:
+        with self._lock:
+            # Its run may have been deleted, and another put in its place: even its own export, without payloads.
+            if not self._loan.agrees_with(store, self.id):
+                self._start_afresh(self.id)
+            self._loan.store, self._loan.fetch = store, fetch or store.blob
+            yield self
+
+    def history(self, at: int | None = None) -> History:
+        history, kept = super().history(at), self._kept.get(at is None)
+        if kept is None or len(kept.records) != len(history.records):
+            kept = self._kept[at is None] = history
+        return kept
+
+    def _start_afresh(self, id: str) -> None:
+        self._loan = _Loan()
+        self._kept: dict[bool, History] = {}  # The present one, and one of the past.
+        super().__init__(cast(Store, self._loan), id, read_clipped)
+
+
+def _mark(frame: Frame) -> Mark:
+    return frame.first, hash((frame.inputs, frame.records))
