@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -18,7 +19,7 @@ from streamgraph.adapters.catalog import Catalog
 from streamgraph.admission import violations_of
 from streamgraph.assistant._terms import GUIDE, Json, described, finite
 from streamgraph.host import Host, grants_for
-from streamgraph.log import RunInfo
+from streamgraph.log import RunInfo, open_store
 from streamgraph.supervisor import DEFINITION, Tool, tools_for
 from streamgraph.vocabulary.errors import BadValue, PlanRejected, RunNotFound, RunSuspended, StreamgraphError, Violation
 from streamgraph.vocabulary.plans import Budget
@@ -73,7 +74,7 @@ class Desk:
         self._tools: dict[str, dict[str, Tool]] = {}
 
     async def __aenter__(self) -> Self:
-        await self._runs()
+        await self._adopt()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -110,7 +111,7 @@ class Desk:
             if tool == "list_catalog":
                 return self._list_catalog()
             if tool == "list_runs":
-                return {"runs": [_listed(info) for info in (await self._runs())[:MAX_LISTED_RUNS]]}
+                return {"runs": [_listed(info) for info in await self._latest(MAX_LISTED_RUNS)]}
             raise BadValue(f"there is no tool {tool!r:.80}; use {', '.join(each['name'] for each in self.offered())}")
         except ValidationError as error:
             return _rejection(violations_of(error))
@@ -138,7 +139,7 @@ class Desk:
             raise PlanRejected([Violation("invalid_field", "supervisor.agent", message, "Leave `agent` out.")])
         async with self._starting:
             await self._enter()
-            running = [info.id for info in await self._host.runs(owner=self._owner, archived=None) if not info.ended]
+            running = [info.id for info in await self._unended(archived=None)]
             if len(running) >= MAX_OPEN_RUNS and given.id not in running:
                 raise BadValue(f"{len(running)} runs are open; finish or stop one of them first: {json.dumps(running)}")
             run = await self._host.start(
@@ -149,7 +150,9 @@ class Desk:
 
     async def _supervise(self, tool: str, arguments: Json) -> Json:
         wanted = arguments.pop("run", None)
-        info = next((info for info in await self._runs() if not wanted or info.id == wanted), None)
+        info = next(iter(await self._latest(1)), None)
+        if info and wanted and wanted != info.id:
+            info = await asyncio.to_thread(self._find, wanted)
         if info is None:
             subject = f"run {wanted!r:.80}" if wanted else "run yet"
             raise RunNotFound(f"you have no {subject}; see list_runs, or use start_graph")
@@ -164,18 +167,32 @@ class Desk:
             reply["result"] = await tools["view_graph"]({"record": reply["position"]})
         return reply
 
-    async def _runs(self) -> list[RunInfo]:
-        """Its owner's runs, newest first. Those that nobody coordinates are adopted on the way."""
+    def _find(self, id: object) -> RunInfo | None:
+        if isinstance(id, str) and id.isprintable():
+            with open_store(self._db) as store, contextlib.suppress(RunNotFound):
+                info = store.info(id)
+                return info if info.owner == self._owner else None
+        return None
+
+    async def _latest(self, limit: int) -> list[RunInfo]:
+        await self._adopt()
+        return await self._host.runs(owner=self._owner, limit=limit) if self._open else []
+
+    async def _unended(self, archived: bool | None) -> list[RunInfo]:
+        runs = partial(self._host.runs, owner=self._owner, archived=archived)
+        return [*await runs(status="running"), *await runs(status="closing")]
+
+    async def _adopt(self) -> None:
+        """Take up its owner's runs that nobody coordinates, if there is a store yet."""
         if not (self._open or "://" in str(self._db) or os.path.exists(self._db)):
-            return []
+            return
         async with self._starting:
             await self._enter()
-        for info in await self._host.runs(owner=self._owner):
-            if info.ended is None and not info.imported and info.id not in self._resumed:
+        for info in await self._unended(archived=False):
+            if info.id not in self._resumed:
                 self._resumed.add(info.id)
                 with contextlib.suppress(RunSuspended):  # It stays parked, and each reply about it says why.
                     await self._host.resume(info.id)
-        return await self._host.runs(owner=self._owner)
 
     async def _enter(self) -> None:
         if not self._open:
