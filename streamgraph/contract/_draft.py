@@ -9,7 +9,7 @@ from streamgraph.vocabulary.plans import Schema
 from streamgraph.vocabulary.predicates import Predicate
 
 
-class Shape(msgspec.Struct, frozen=True):
+class Shape(msgspec.Struct, frozen=True, gc=False):
     """What is known of a stream before it runs."""
 
     schema: Schema | None = None  # Of each value; None if unknown.

@@ -157,7 +157,7 @@ class Coordinator:
             elif not isinstance(command, Launch):
                 self.turns = self.turns or Turns(self)
                 self.turns.wake(command)
-        if self.kernel.unfinished and self.executes:
+        if self.kernel.unfinished and self.executes and self.kernel.next_delivery():
             self.apply(facts.Ticked())
         if self.kernel.timers.next < self._timer_at:
             self._set_timer(self.kernel.timers.next)

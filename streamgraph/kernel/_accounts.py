@@ -49,7 +49,8 @@ class Reservation(msgspec.Struct, gc=False):
             amount = held if held < amount else amount
             self.amounts[unit] = held - amount
             for account in self.accounts:
-                account.reserved[unit] = max(0.0, account.reserved[unit] - amount)
+                left = account.reserved[unit] - amount
+                account.reserved[unit] = left if left > 0 else 0.0
 
 
 class Costs(msgspec.Struct, gc=False):

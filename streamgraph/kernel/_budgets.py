@@ -39,7 +39,7 @@ class Budgets:
         for name, group in (kernel.topology.plan.groups or {}).items():
             if group.budget:
                 self.accounts[f"group {name}"] = Account(f"group {name}", group.budget.as_data())
-        self._spent: dict[str, Amounts] = defaultdict(no_amounts)  # By operator.
+        self._spent: dict[str, Amounts] = defaultdict(no_amounts)  # By unit, then by operator.
         self._costs: dict[str, Costs] = defaultdict(Costs)  # By agent.
         self.in_line: dict[Node, None] = {}  # What returns is kept for the first, or small requests would starve it.
         self._starved: dict[Node, None] = {}
@@ -159,10 +159,10 @@ class Budgets:
                 self._spend(attempt, "compute_seconds", elapsed)
                 break
         else:
-            self._spent[node.name]["compute_seconds"] += elapsed
+            self._spent["compute_seconds"][node.name] += elapsed
         if not node.accounts:
             return
-        costs = self._costs_of(node, attempt.work)
+        costs = self._costs[node.agents[attempt.work.agent]]
         costs.learn(attempt.usage, elapsed, succeeded)
         if reservation and lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
             for unit, amount in list(reservation.amounts.items()):
@@ -179,7 +179,7 @@ class Budgets:
         for unit in UNITS:
             if unit not in account.limits:
                 total = getattr(self.usage, unit, None) if scope == RUN else None
-                account.spent[unit] = total or sum(self._spent[node.name][unit] for node in members)
+                account.spent[unit] = total or sum(self._spent[unit][node.name] for node in members)
         account.set_terms(account.terms | changes)
         if account.opened is not None:
             self.start_clock(account)
@@ -241,7 +241,7 @@ class Budgets:
     def _spend(self, attempt: Attempt | None, unit: str, amount: float) -> None:
         accounts: tuple[Account, ...] = (self.run,)
         if attempt:
-            self._spent[attempt.node.name][unit] += amount
+            self._spent[unit][attempt.node.name] += amount
             accounts = attempt.node.accounts or accounts
             if attempt.reservation:
                 attempt.reservation.draw_down(unit, amount)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from streamgraph.contract import NOTHING, WHOLE, Failure, Item
 from streamgraph.kernel import _advice, _closing, _work
+from streamgraph.kernel._ports import AT_ONCE
 from streamgraph.values import stow
 from streamgraph.vocabulary.outcomes import POLICY, Actor
 from streamgraph.vocabulary.records import ITEM_RECORDS, TERMINAL_RECORDS
@@ -112,6 +113,9 @@ def conclude(
         notes = {"items": dict(node.counts)}
     node.end = end = _record(node, end if end.key is WHOLE else replace(end, key=WHOLE), causes, notes, actor, True)
     node.retire()
+    for port in node.inputs:
+        if len(port.items) > AT_ONCE:  # That frees much, but not yet: the kind may be in the middle of a hook.
+            kernel.queue.append((dict.clear, port.items))
     if node.advice:
         _advice.report_undelivered(node)
     for port in node.readers:

@@ -20,6 +20,7 @@ from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.kernel._node import UNSET, Node, Source
+from streamgraph.kernel._ports import MAX_AHEAD, Port
 from streamgraph.kernel._questions import Doubt, Question
 from streamgraph.kernel._supervision import Supervision
 from streamgraph.kernel._timers import Timers
@@ -72,8 +73,9 @@ class Kernel(msgspec.Struct, eq=False):
     queue: list[tuple[Callable[[Any], None], Any]] = []
     past: list[tuple[int, int, Callable[[Any], None], Any]] = []  # A heap; see `catch_up`.
     _serial: int = 0
-    unfinished: list[Callable[[], None]] = []  # The rest of long deliveries. While there are any, the host owes ticks.
+    unfinished: dict[Port, Callable[[], None]] = {}  # The rest of long deliveries, which ticks carry on.
     cause: int = 0  # The record that is being acted on.
+    lone_cause: tuple[int] = (0,)  # Shared by all the work that one list gives rise to.
     records: list[Record] = []
     commands: list[Command] = []
     _facts: list[tuple[float, Fact]] = []
@@ -119,6 +121,11 @@ class Kernel(msgspec.Struct, eq=False):
         record = Record(self.position, self.now, type, operator, causes, **fields)
         self.records.append(record)
         return record
+
+    def next_delivery(self) -> Port | None:
+        """An input that has room for more of a long list. While there is one, the host owes a tick."""
+        moving = (self.active or self.wanting) and not self.has_detached  # If not, its end waits for the deliveries.
+        return next((port for port in self.unfinished if port.node.flow.queued < MAX_AHEAD or not moving), None)
 
     def source(self, name: str) -> Source:
         return self.input if name == INPUT else self.nodes[name]
@@ -178,8 +185,8 @@ class Kernel(msgspec.Struct, eq=False):
         self.demands.update({node: None for node in self.nodes.values() if node.flow.wanted or node.flow.backing_off})
 
     def _on_ticked(self, fact: facts.Ticked) -> None:
-        if self.unfinished:
-            self.unfinished.pop(0)()
+        if port := self.next_delivery():
+            self.unfinished.pop(port)()
 
     def _on_turn_ended(self, fact: facts.TurnEnded) -> None:
         if self.supervision:

@@ -202,9 +202,12 @@ class Node(Source, kw_only=True):
         kernel.demands[self] = None
 
     def causes_of(self, items: Sequence[Item]) -> tuple[int, ...]:
-        if len(items) == 1:
-            return (items[0].cause or self.kernel.cause,)
-        return tuple({item.cause: None for item in items if item.cause}) or (self.kernel.cause,)
+        kernel = self.kernel
+        if len(items) != 1:
+            return tuple({item.cause: None for item in items if item.cause}) or (kernel.cause,)
+        if (cause := items[0].cause or kernel.cause) != kernel.lone_cause[0]:
+            kernel.lone_cause = (cause,)
+        return kernel.lone_cause
 
     def _arrivals(self) -> int:
         return sum(len(port.items) for port in self.inputs)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 AT_ONCE = 2000  # Elements of a list that are delivered for one fact. The rest wait, so that the host can breathe.
+MAX_AHEAD = 10_000  # They also wait while this much is queued, which bounds what a stop has to cancel in one go.
 
 
 def in_order(items: dict[str, Item], shape: Shape) -> list[Item]:
@@ -68,6 +69,7 @@ class Port(msgspec.Struct, eq=False):
         if self.live:
             self.live = False
             self.upstream.needed -= 1
+            self.node.kernel.unfinished.pop(self, None)
 
     def feed(self, item: Item) -> None:
         """Take one of the source's items or messages."""
@@ -146,7 +148,7 @@ class Port(msgspec.Struct, eq=False):
         if stop == len(values):
             self.cut(whole)
         elif self.live:
-            self.node.kernel.unfinished.append(partial(self._spread, whole, values, stop))
+            self.node.kernel.unfinished[self] = partial(self._spread, whole, values, stop)
 
     def _pass_elements(self, item: Item, values: list[Ref], indexes: range) -> None:
         plain = self.edge.key is None and self.edge.when is None and not self.edge.ordered

@@ -142,7 +142,10 @@ class Lane(Generic[T]):
     @property
     def metered(self) -> bool:
         """Whether one of its pools limits tokens, and so needs to hear of real usage."""
-        return bool(self.pools) and any(pool.rate.tpm < inf for pool in self.pools)
+        for pool in self.pools:  # noqa: SIM110 (This is asked for every attempt, and `any` takes five times as long.)
+            if pool.rate.tpm < inf:
+                return True
+        return False
 
     @property
     def probing(self) -> bool:

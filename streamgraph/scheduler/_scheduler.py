@@ -222,6 +222,7 @@ class Scheduler:
         granted: dict[Lane[Any], int] = {}
         blocked: set[Queue] = set()
         kept: set[Pool] = set()
+        levels: dict[Queue, float] = {}  # How many permits each party in a queue is known to be due.
         while stock.seats - stock.store.held >= 1:
             rivals = [queue for queue in self._room.queues.values() if queue.members and queue not in blocked]
             if not rivals:
@@ -233,7 +234,7 @@ class Scheduler:
                 continue
             if lane not in granted:
                 granted[lane] = lane.just_charged = lane.just_returned = 0
-            count = 1 if lane.queued == 1 else self._batch(lane, rivals)
+            count = 1 if lane.queued == 1 else self._batch(lane, queue, rivals, levels)
             for other in self._room.queues.values():
                 if other in rivals or any(pool in other.missed for pool in queue.pools):
                     other.passed += 1
@@ -259,17 +260,22 @@ class Scheduler:
             kept.update(queue.missed)
         return True
 
-    def _batch(self, lane: Lane[Any], rivals: list[Queue]) -> int:
+    def _batch(self, lane: Lane[Any], queue: Queue, rivals: list[Queue], levels: dict[Queue, float]) -> int:
         """All that fits for a lane with no rival; otherwise a part small enough that shares still come out even."""
         room = self._headroom(lane)
         for pool, weight in zip(lane.pools, lane.weights, strict=True):
             room = min(room, 1 if pool.paced else pool.room(weight))
-        lanes = sum(len(queue.lanes) for queue in rivals)
-        if lanes > 1:
-            aged = any(branch.overtaken >= branch.patience for branch in lane.parties[-1].branches.values())
-            alone = lane.parties[0].lanes == 1  # Then its fair share is no less than an equal one.
-            room = 1 if aged else max(1, room // (lanes if alone else 2 * lanes))
-        return int(min(room, lane.queued))
+        lanes = sum(len(rival.lanes) for rival in rivals)
+        if lanes == 1:
+            share = room
+        elif any(line.overtaken >= line.patience for line in (queue, *lane.parties[-1].branches.values())):
+            share = 1
+        elif lane.parties[0].lanes > 1:
+            share = room // (2 * lanes)
+        else:  # It holds the fewest, so it is due an equal part of the room, and the others are due as much in all.
+            levels[queue] = level = max(levels.get(queue, 0), lane.running + room // lanes)
+            share = min(room, level - lane.running)
+        return int(min(max(1, share), lane.queued))
 
     def _start(self, lane: Lane[Any], count: int, now: float) -> None:
         lane.demand -= count

@@ -1,8 +1,10 @@
 """How work ends, what it cost, and who decided."""
 
+from operator import add
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ class Outcome(msgspec.Struct, Generic[T], frozen=True):
         return msgspec.structs.asdict(self)[field]
 
 
-class Failure(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Failure(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What went wrong. It keeps the name of the operator where that happened as it blocks others downstream."""
 
     code: str
@@ -40,7 +42,7 @@ class Failure(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return f"{place}: {self.message}" if place else self.message
 
 
-class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What an agent reports having spent. `tokens` is the total; the other token counts break it down."""
 
     tokens: int = 0
@@ -51,8 +53,7 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     cached_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return Usage(*(mine + theirs for mine, theirs in pairs))
+        return Usage(*map(add, astuple(self), astuple(other)))
 
 
 class Verdict(msgspec.Struct, frozen=True):

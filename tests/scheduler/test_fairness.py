@@ -81,3 +81,18 @@ def test_a_workspace_goes_round():
     jobs = [host.submit(2, run=run, exclusive="repo") for run in "abc"]
     world.run()
     assert [world.times(job) for job in jobs] == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("held", [(0, 0, 0, 0), (0, 5, 9, 30), (3, 3, 40, 1), (20, 0, 20, 0)])
+def test_free_permits_level_the_shares_from_below(held):
+    world = World()
+    host = world.host({"concurrency": 64})
+    jobs = [host.submit(count, run=f"run{index}", seconds=100) for index, count in enumerate(held)]
+    world.run(1)
+    for job in jobs:
+        job.more(1000)
+    world.run(1)
+    expected = list(held)
+    while sum(expected) < 64:
+        expected[expected.index(min(expected))] += 1
+    assert sorted(job.running for job in jobs) == sorted(expected)
