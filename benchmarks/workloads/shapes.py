@@ -1,4 +1,4 @@
-"""Shapes other than the headline's, at a usual size and at ten times that: does a step's cost grow, or the loop stall?"""
+"""Other shapes, at a usual size and at ten times that: does the cost of a step grow, or the event loop stall?"""
 
 import asyncio
 from collections import Counter

@@ -5,6 +5,7 @@ They are joined and taken apart as bytes, so moving a value never depends on its
 
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
+from io import BytesIO
 from typing import Any
 
 from msgspec import Raw, msgpack
@@ -72,7 +73,10 @@ def plain(ref: Ref, fetch: Fetch) -> Any:
 
 def list_of(refs: Sequence[Ref]) -> Ref:
     """The list of these values."""
-    return list_header(len(refs)) + b"".join(refs)
+    joined = BytesIO()  # `bytes.join` would take 80 bytes of memory for each.
+    joined.write(list_header(len(refs)))
+    joined.writelines(refs)
+    return joined.getvalue()
 
 
 def record_of(fields: Mapping[str, Ref]) -> Ref:
