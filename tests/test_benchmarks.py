@@ -10,7 +10,19 @@ import pytest
 
 import streamgraph as sg
 from benchmarks import Case, Figure, Trial, WrongResult, graphs
-from benchmarks.workloads import grants, headline, kinds, plans, scale, service, startup, storage, supervision, wfformat
+from benchmarks.workloads import (
+    grants,
+    headline,
+    kinds,
+    plans,
+    scale,
+    service,
+    shapes,
+    startup,
+    storage,
+    supervision,
+    wfformat,
+)
 
 TINY = [
     *((job, {"n": 5}) for job in (*headline.TABLE, storage.kilobytes, storage.transcript)),
@@ -18,6 +30,7 @@ TINY = [
     (plans.admission, {"n": 5}),
     (plans.revision, {"n": 5, "revisions": 3}),
     (scale.resume, {"n": 200, "left": 10}),
+    *((shapes.shape, {"name": name, "n": 4}) for name in shapes.SHAPES),
     (service.at_gates, {"n": 5}),
     (service.idle, {"n": 2, "seconds": 0.01}),
     (service.backlog, {"n": 2000, "samples": 1}),

@@ -30,11 +30,20 @@ async def fetch(page: int) -> str:
     return jobs.kilobyte(page).hex()[:1024]
 
 
-async def bare(trial: Trial, n: int) -> None:
+async def bare(trial: Trial, n: int, hooked: bool = False) -> None:
+    """If `hooked`, with the SDK's hooks switched on and doing nothing, which is the least that an adapter can cost."""
     with _agent(CALLS, CALL_SECONDS) as agent:
-        await agent.run("warm up")
+        from pydantic_ai.capabilities import AbstractCapability
+
+        class Idle(AbstractCapability[Any]):
+            pass
+
+        def answer(question: str) -> Any:
+            return agent.run(question, capabilities=[Idle()] if hooked else None)
+
+        await answer("warm up")
         with trial.timed(n):
-            results = await asyncio.gather(*(agent.run(f"question {number}") for number in range(n)))
+            results = await asyncio.gather(*(answer(f"question {number}") for number in range(n)))
     expect([each.output for each in results], ["done"] * n)
 
 
@@ -85,6 +94,7 @@ BENCHMARKS = {
         Figure(f"{RUNS} agent runs of {CALLS} calls: the bare SDK", _BARE),
         Figure("the same on a host", _HOSTED),
         Figure("the host against the bare SDK", _HOSTED, over=_BARE, at_most=1.15),
+        Figure("idle hooks alone against the bare SDK", Case.of(bare, n=RUNS, hooked=True)["wall_s"], over=_BARE),
     ],
     "conversations": [
         Figure("a turn with a 1 KB result, in a conversation of 25", _SHORT),

@@ -1,21 +1,15 @@
-"""Calls through a host to a loopback server that enforces a rate limit, with the limit declared and without.
-
-python benchmarks/rate_limits.py [CALLS [PER_SECOND]]
-"""
+"""Calls through a host to a loopback server that enforces a rate limit, with the limit declared and without."""
 
 import asyncio
-import sys
-import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import streamgraph as sg
+from benchmarks import Case, Figure, Trial, expect, graphs
 
 
 class Provider(HTTPServer):
@@ -70,35 +64,24 @@ async def call(ctx: sg.Context, item: int) -> int:
     return item
 
 
-@dataclass
-class Measurement:
-    finished: int
-    refusals: int
-    seconds: float
-
-
-async def measure(db: Path, calls: int, per_second: int, *, declared: bool, window: int = 1) -> Measurement:
+async def calls(trial: Trial, n: int, per_second: int, declared: bool, window: int = 1) -> None:
     g = sg.Graph("calls")
     g.output = g.map("call", call, g.input.items, needs={"provider": 1})
     pool = {"concurrency": 16, "rpm": 60 * per_second if declared else None}
     with serving(per_second * window, window) as provider:
-        async with sg.Host(db, limits={"provider": pool}, deps=provider.server_port) as host:
-            began = time.perf_counter()
-            run = await host.start(g, list(range(calls)))
-            return Measurement(len(await run.result()), provider.refusals, time.perf_counter() - began)
+        settings = {"limits": {"provider": pool}, "deps": provider.server_port}
+        expect(await graphs.timed_result(trial, g, [*range(n)], n, **settings), [*range(n)])
+    trial.readings["rate_percent"] = 100 * n / trial.readings["wall_s"] / per_second
+    trial.readings["refused_calls"] = provider.refusals
 
 
-def main(calls: int = 500, per_second: int = 25) -> None:
-    print(f"{calls} calls; the server allows {per_second} in any second")
-    for declared in True, False:
-        with tempfile.TemporaryDirectory() as folder:
-            result = asyncio.run(measure(Path(folder, "runs.db"), calls, per_second, declared=declared))
-        share = result.finished / result.seconds / per_second
-        print(
-            f"{'declared' if declared else 'undeclared':>10}: {result.finished} finished in {result.seconds:.1f} s, "
-            f"{share:.1%} of the allowed rate, {result.refusals} answered with 429"
-        )
+_DECLARED, _UNDECLARED = (Case.of(calls, n=500, per_second=25, declared=declared) for declared in (True, False))
 
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+BENCHMARKS = {
+    "rate_limits": [
+        Figure("500 calls, of a declared 25 a second", _DECLARED["rate_percent"], at_least=95),
+        Figure("answered with 429", _DECLARED["refused_calls"], at_most=0),
+        Figure("the same, with no limit declared", _UNDECLARED["rate_percent"]),
+        Figure("answered with 429", _UNDECLARED["refused_calls"]),
+    ]
+}
