@@ -59,7 +59,7 @@ async def retries(host: sg.Host, n: int) -> None:
     """Every item fails once, and a tenth of them for good."""
 
     async def flaky(ctx: sg.Context, value: int) -> int:
-        if ctx.attempt == 1 or value % 10 == 0:
+        if ctx.attempt == 1 or value % 10 == 9:
             raise ValueError(value)
         return 1
 
@@ -118,6 +118,18 @@ async def redo_a_failure(host: sg.Host, n: int) -> None:
     expect(calls.total(), n + 1)
 
 
+async def retry_an_item(host: sg.Host, n: int) -> None:
+    """A control runs one item of a finished map again, which starts a new generation."""
+    g = graphs.scatter(graphs.echo)
+    g.output = g.gate("check", g.output)
+    run = await host.start(g, n)
+    first = await graphs.first_record(run, "GateOpened")
+    expect((await run.control(sg.InvalidateResult(operator="stage0", key="0"))).applied, True)
+    second = await anext(record async for record in run.records(first.position) if record.type == "GateOpened")
+    await run.control(graphs.approval(second))
+    expect(await run.result(), jobs.total(n))
+
+
 async def read_outcomes(host: sg.Host, n: int) -> None:
     run = await host.start(graphs.scatter(graphs.echo), n)
     expect(sum([outcome.value async for outcome in run.outcomes("stage0")]), jobs.total(n))
@@ -137,6 +149,7 @@ SHAPES: dict[str, tuple[Job, int]] = {
     "an early quorum": (early_quorum, 10_000),
     "a stop halfway": (stop_halfway, 10_000),
     "a fork that redoes a failure": (redo_a_failure, 5000),
+    "a control that redoes an item": (retry_an_item, 5000),
     "reading outcomes": (read_outcomes, 10_000),
 }
 
