@@ -35,7 +35,7 @@ class Frame(msgspec.Struct):
     records: bytes
 
 
-class RunInfo(msgspec.Struct, kw_only=True):
+class RunInfo(msgspec.Struct, kw_only=True, gc=False):
     """What can be known of a run without reading its frames."""
 
     id: str
@@ -112,12 +112,20 @@ class Store(ABC):
         """Hold the run, clear `parked` and return the new epoch; `None` if it ended or another live host holds it."""
 
     @abstractmethod
+    def claim_all(self, runs: Collection[str]) -> list[RunInfo]:
+        """Claim those that can be, in one transaction. Each is described as it was found, but with its new epoch."""
+
+    @abstractmethod
     def release(self, run: str, epoch: int, parked: str | None = None) -> None:
         """Let go of the run, if this host holds it at this epoch."""
 
     @abstractmethod
     def info(self, run: str) -> RunInfo:
         """Describe the run, or raise `RunNotFound`."""
+
+    @abstractmethod
+    def progress(self, runs: Collection[str]) -> dict[str, tuple[RunInfo, int]]:
+        """Describe many runs at once, each with its number of frames. The missing and the damaged are left out."""
 
     @abstractmethod
     def runs(
@@ -127,6 +135,7 @@ class Store(ABC):
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         archived: bool | None = False,
+        ended_before: float | None = None,
         limit: int | None = None,
     ) -> list[RunInfo]:
         """List the runs that match every filter that is not `None`, newest first.

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -12,6 +13,8 @@ from streamgraph.log._format import Columns
 from streamgraph.vocabulary.errors import StoreDamaged, StoreError
 
 T = TypeVar("T")
+
+BATCH_ROWS = 500
 
 
 class Payload(NamedTuple):
@@ -97,6 +100,15 @@ class Database(ABC):
         """Return the first column of the first row, or `None`."""
         rows = self.rows(query, *parameters)
         return rows[0][0] if rows else None
+
+    def rows_for(self, query: str, items: Sequence[tuple[object, ...]]) -> list[Any]:
+        """Run a statement on a table of items, which it calls `given`, with `column1` and so on. It goes in batches."""
+        rows = []
+        for first in range(0, len(items), BATCH_ROWS):
+            batch = items[first : first + BATCH_ROWS]
+            marks = ", ".join([f"({', '.join('?' * len(batch[0]))})"] * len(batch))
+            rows += self.rows(f"WITH given AS (VALUES {marks}) {query}", *chain.from_iterable(batch))
+        return rows
 
     def damaged(self, what: str) -> StoreDamaged:
         return damaged(self.name, what)

@@ -96,14 +96,15 @@ def read_payload(db: Database, digest: bytes) -> bytes:
 
 def unlink_payloads(db: Database, runs: Collection[int]) -> None:
     """Erase the payloads that only these runs link. One that stays and rests on them is first stored whole."""
-    own = "SELECT blob FROM links WHERE run = ?1 AND NOT EXISTS ("
-    own += "SELECT 1 FROM links AS other WHERE other.blob = links.blob AND other.run != ?1)"
-    for run in runs:
-        for (digest,) in db.rows(
-            "SELECT child.digest FROM blobs CROSS JOIN blobs AS child"
-            f" WHERE blobs.number IN ({own}) AND child.base = blobs.digest AND child.number NOT IN ({own})",
-            run,
-        ):
-            db.rows("UPDATE blobs SET base = NULL, content = ? WHERE digest = ?", read_payload(db, digest), digest)
-        db.rows(f"DELETE FROM blobs WHERE number IN ({own})", run)
-        db.rows("DELETE FROM links WHERE run = ?", run)
+    given = "IN (SELECT column1 FROM given)"
+    unlinked = sorted(set(db.rows_for(f"DELETE FROM links WHERE run {given} RETURNING blob", [(run,) for run in runs])))
+    unused = db.rows_for(
+        "SELECT column1 FROM given WHERE NOT EXISTS (SELECT 1 FROM links WHERE blob = column1)", unlinked
+    )
+    for (digest,) in db.rows_for(
+        f"SELECT child.digest FROM blobs CROSS JOIN blobs AS child WHERE blobs.number {given}"
+        " AND child.base = blobs.digest AND EXISTS (SELECT 1 FROM links WHERE blob = child.number)",
+        unused,
+    ):
+        db.rows("UPDATE blobs SET base = NULL, content = ? WHERE digest = ?", read_payload(db, digest), digest)
+    db.rows_for(f"DELETE FROM blobs WHERE number {given}", unused)

@@ -25,6 +25,7 @@ from streamgraph.vocabulary.errors import StoreAway, StoreError
 
 LEASE_SECONDS = 6.0
 SILENCE_SECONDS = 2.0
+MAX_PREPARED_PARAMETERS = 16  # A statement with more is a batch, whose best plan depends on how the tables have grown.
 MAX_KEY = 200  # Characters. An index refuses long entries.
 
 # A silent network is noticed within about ten seconds. The URL can say otherwise.
@@ -122,7 +123,8 @@ class Link:
         try:
             connection = self._connection or self._connect()
             if parameters:
-                cursor = connection.execute(_numbered(query), parameters, prepare=True, binary=True)
+                prepare = len(parameters) <= MAX_PREPARED_PARAMETERS
+                cursor = connection.execute(_numbered(query), parameters, prepare=prepare, binary=True)
             else:
                 cursor = connection.execute(query, prepare=False)
             while cursor.nextset():

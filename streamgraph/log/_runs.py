@@ -1,6 +1,6 @@
 """The table of runs: finding, listing and updating their rows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,8 +9,11 @@ import msgspec
 
 from streamgraph.log._contract import RunInfo
 from streamgraph.log._database import Database
-from streamgraph.log._format import RUN, columns_of
+from streamgraph.log._format import KEYS_PER_RUN, RUN, columns_of, frame_keys
 from streamgraph.vocabulary.errors import RunNotFound
+
+FEW_RUNS = 1000
+_GIVEN_RUNS = "FROM runs WHERE id IN (SELECT column1 FROM given)"
 
 
 class Row(NamedTuple):
@@ -27,10 +30,9 @@ class Runs:
     def find(self, run: str, *, to_change: bool = False) -> Row:
         lock = self._db.for_update if to_change else ""
         for number, cell in self._db.rows(f"SELECT number, cell FROM runs WHERE id = ?{lock}", run):
-            info = RUN.unseal(cell)
-            if info is None or info.id != run or not (isinstance(number, int) and 0 <= number < 2**31 - 1):
+            if not (row := _intact(number, cell)) or row.info.id != run:
                 raise self._db.damaged(f"the description of run {run!r} does not match its checksum")
-            return Row(number, info, cell)
+            return row
         if not self._suggest:
             raise RunNotFound(_NoSuchRun(self._db.name, run, []))
         nearby = self._db.rows(
@@ -41,31 +43,78 @@ class Runs:
         )
         raise RunNotFound(_NoSuchRun(self._db.name, run, [name for (name,) in nearby]))
 
-    def update(self, row: Row) -> None:
-        new = columns_of(row.info)
-        self._db.rows(
-            "UPDATE runs SET status = ?, holder = ?, archived = ?, cell = ? WHERE number = ?",
-            *(new.status, new.holder, new.archived, new.cell, row.number),
+    def lock_intact(self, runs: Collection[str]) -> list[Row]:
+        """The rows to change, but for those that are missing or damaged. Everyone locks them in the same order."""
+        query = f"SELECT number, cell {_GIVEN_RUNS} ORDER BY id{self._db.for_update}"
+        found = self._db.rows_for(query, [(run,) for run in sorted(set(runs))])
+        return [row for each in found if (row := _intact(*each))]
+
+    def lock_all(self, runs: Collection[str]) -> list[Row]:
+        """The rows to change. It raises as `find` does."""
+        rows = {row.info.id: row for row in self.lock_intact(runs)}
+        return [rows.get(run) or self.find(run, to_change=True) for run in dict.fromkeys(runs)]
+
+    def progress(self, runs: Collection[str]) -> list[tuple[RunInfo, int]]:
+        found = self._db.rows_for(
+            f"SELECT cell, (SELECT max(key) % {KEYS_PER_RUN} FROM frames"
+            f" WHERE key >= number * {KEYS_PER_RUN} AND key < (number + 1) * {KEYS_PER_RUN}) {_GIVEN_RUNS}",
+            [(run,) for run in runs],
+        )
+        return [(info, frames or 0) for cell, frames in found if (info := RUN.unseal(cell))]
+
+    def update(self, rows: Sequence[Row]) -> None:
+        changed = [(row.number, columns_of(row.info)) for row in rows]
+        self._db.rows_for(
+            "UPDATE runs SET holder = column2, archived = column3, cell = column4 FROM given WHERE number = column1",
+            [(number, new.holder, new.archived, new.cell) for number, new in changed],
         )
 
-    def delete(self, row: Row) -> None:
-        self._db.rows("DELETE FROM runs WHERE number = ?", row.number)
-        for label in row.info.labels.items():
-            self._db.rows("DELETE FROM labels WHERE name = ? AND value = ? AND run = ?", *label, row.number)
-
-    def matching(self, columns: Mapping[str, object], labels: Mapping[str, str], limit: int | None) -> list[RunInfo]:
-        wanted = {column: value for column, value in columns.items() if value is not None}
-        tests = [f"{column} = ?" for column in wanted]
-        tests += ["number IN (SELECT run FROM labels WHERE name = ? AND value = ?)"] * len(labels)
-        rows = self._db.rows(
-            f"SELECT id, cell FROM runs WHERE {' AND '.join(tests) or 'TRUE'}"
-            " ORDER BY created DESC, number DESC LIMIT ?",
-            *wanted.values(),
-            *(part for label in labels.items() for part in label),
-            1 << 62 if limit is None else min(max(limit, 0), 1 << 62),
+    def delete(self, rows: Sequence[Row]) -> None:
+        """Erase the runs with their frames and labels."""
+        for row in rows:  # One by one, since PostgreSQL would answer a join on ranges by reading every frame.
+            keys = frame_keys(row.number)
+            self._db.rows("DELETE FROM frames WHERE key >= ? AND key < ?", keys.start, keys.stop)
+        self._db.rows_for("DELETE FROM runs WHERE number IN (SELECT column1 FROM given)", [row[:1] for row in rows])
+        self._db.rows_for(
+            "DELETE FROM labels WHERE (name, value, run) IN (SELECT * FROM given)",
+            [(*label, row.number) for row in rows for label in row.info.labels.items()],
         )
-        # One bad row must neither hide the others nor go unseen.
-        return [RUN.unseal(cell) or RunInfo(id=_text(run), graph="", status="damaged", created=0) for run, cell in rows]
+
+    def matching(
+        self, columns: Mapping[str, object], labels: Mapping[str, str], ended_before: float | None, limit: int | None
+    ) -> list[RunInfo]:
+        tests: list[tuple[str, tuple[object, ...]]] = [
+            (f"{column} = ?", (value,)) for column, value in columns.items() if value is not None
+        ]
+        if columns["archived"]:  # An index for few rows is used only by a query that spells out its condition.
+            tests.append(("archived", ()))
+        if ended_before is not None:  # When it ended is only in the cell, but that was after it was created.
+            tests.append(("holder IS NULL AND created < ?", (ended_before,)))
+        tests += self._label_tests(labels, narrowed=limit is not None or columns["owner"] is not None)
+        query = f"SELECT id, cell FROM runs WHERE {' AND '.join(test for test, _ in tests) or 'TRUE'}"
+        query += " ORDER BY created DESC, number DESC LIMIT ?"
+        wanted = asked = 1 << 62 if limit is None else min(max(limit, 0), 1 << 62)
+        while True:
+            rows = self._db.rows(query, *(value for _, values in tests for value in values), asked)
+            # One bad row must neither hide the others nor go unseen.
+            infos = [
+                RUN.unseal(it) or RunInfo(id=_text(run), graph="", status="damaged", created=0) for run, it in rows
+            ]
+            if ended_before is not None:
+                infos = [info for info in infos if info.ended is not None and info.ended < ended_before]
+            if len(infos) >= wanted or len(rows) < asked:
+                return infos[:wanted]
+            asked *= 2
+
+    def _label_tests(self, labels: Mapping[str, str], *, narrowed: bool) -> list[tuple[str, tuple[object, ...]]]:
+        """SQLite has no statistics to tell a label that finds its runs quickly from one that most runs have."""
+        having = "FROM labels WHERE name = ? AND value = ?"
+        counting = f"SELECT count(*) FROM (SELECT 1 {having} LIMIT {FEW_RUNS}) AS some_runs"
+        counts = {label: self._db.value(counting, *label) for label in labels.items()}
+        rarest = min(counts, key=counts.__getitem__, default=None)
+        leading = rarest if rarest and (counts[rarest] < FEW_RUNS or not narrowed) else None
+        listed, checked = f"number IN (SELECT run {having})", f"EXISTS (SELECT 1 {having} AND run = number)"
+        return [(listed if label == leading else checked, label) for label in counts]
 
     def unheld(self, graphs: Collection[str], live: Collection[str]) -> list[RunInfo]:
         """Seek the gaps between the live hosts' ids in the index, so that their runs cost nothing to pass over."""
@@ -92,6 +141,11 @@ class Runs:
             self._db.rows("SELECT 1 FROM labels WHERE name = ? AND value = ? AND run = ?", *label, number)
             for label in info.labels.items()
         )
+
+
+def _intact(number: object, cell: bytes) -> Row | None:
+    info = RUN.unseal(cell)
+    return Row(number, info, cell) if info and isinstance(number, int) and 0 <= number < 2**31 - 1 else None
 
 
 def _text(column: object) -> str:

@@ -32,6 +32,7 @@ COURTESY_SECONDS = 2.0
 CHECKPOINT_COMMITS = 200
 WAL_LIMIT_BYTES = 4 << 20
 WAL_LOOK_SECONDS = 0.005
+REWRITE_BYTES = 32 << 20
 
 _FAULTS = (sqlite3.Error, OSError, UnicodeError)
 # The statements are fixed, so a plain error or a broken constraint means that the tables are not as they were left.
@@ -172,9 +173,11 @@ class Sqlite(Database):
     def scrub(self) -> None:
         """Rid the files of deleted content. If a reader pins the old pages, they go when the WAL is next emptied."""
         with self.reading():
-            # `secure_delete` is not enough: it misses the copies that rows leave behind when they move between pages.
-            with self._door.held(LOCK_TIMEOUT_SECONDS):
-                _patiently(self.sql, "VACUUM")
+            # `secure_delete` has overwritten the rows, but not the scraps that some left when they moved between pages.
+            # Only a rewrite removes those, and other writers have to wait for all of it.
+            if (self.value("PRAGMA page_count") - self.value("PRAGMA freelist_count")) * PAGE_BYTES <= REWRITE_BYTES:
+                with self._door.held(LOCK_TIMEOUT_SECONDS):
+                    _patiently(self.sql, "VACUUM")
             deadline = time.monotonic() + COURTESY_SECONDS
             self.sql.execute("PRAGMA journal_size_limit = 0")
             try:
@@ -233,6 +236,7 @@ class Sqlite(Database):
             self.path.chmod(0o600)
             self.rows(f"PRAGMA page_size = {PAGE_BYTES}")
         self.rows("PRAGMA wal_autocheckpoint = 0")
+        self.rows("PRAGMA secure_delete = ON")
         self.rows("PRAGMA synchronous = FULL")
         self.rows(f"PRAGMA journal_size_limit = {WAL_LIMIT_BYTES}")
         if self.value("PRAGMA journal_mode = WAL") != b"wal":

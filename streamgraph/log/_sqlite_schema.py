@@ -21,6 +21,7 @@ CREATE INDEX runs_by_age ON runs (created);
 CREATE INDEX runs_by_status ON runs (status, created);
 CREATE INDEX runs_by_owner ON runs (owner, created) WHERE owner IS NOT NULL;
 CREATE INDEX runs_by_holder ON runs (graph, holder) WHERE holder IS NOT NULL;
+CREATE INDEX archived_runs ON runs (archived, created) WHERE archived;
 CREATE TABLE labels (name TEXT, value TEXT, run INTEGER, PRIMARY KEY (name, value, run)) WITHOUT ROWID;
 CREATE TABLE frames (key INTEGER PRIMARY KEY, cell BLOB);
 CREATE TABLE blobs (number INTEGER PRIMARY KEY, digest BLOB UNIQUE, base BLOB, content BLOB);

@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from streamgraph.log._commit import Committer
 from streamgraph.log._contract import Append, Frame, Letter, RunInfo, Standing, Store
 from streamgraph.log._database import Database
-from streamgraph.log._format import DOCUMENT, RUN, frame_keys
+from streamgraph.log._format import DOCUMENT, RUN
 from streamgraph.log._frames import Frames
 from streamgraph.log._payloads import read_payload, unlink_payloads
 from streamgraph.log._runs import Row, Runs
@@ -30,29 +32,28 @@ class SqlStore(Store):
         return self._committer.commit(appends, at_once=True)
 
     def claim(self, run: str) -> int | None:
-        def take() -> int | None:
-            row = self._to_change(run)
-            holder = row.info.coordinator
-            if row.info.ended is not None or (holder not in (None, self.host) and holder in self.live_hosts()):
-                return None
-            row.info.epoch += 1
-            row.info.coordinator, row.info.parked = self.host, None
-            self._update(row)
-            return row.info.epoch
+        claimed = self._db.transact(lambda: self._claim([self._to_change(run)]))
+        return claimed[0].epoch if claimed else None
 
-        return self._db.transact(take)
+    def claim_all(self, runs: Collection[str]) -> list[RunInfo]:
+        return self._db.transact(lambda: self._claim(self._runs.lock_intact(runs)))
 
     def release(self, run: str, epoch: int, parked: str | None = None) -> None:
         def let_go() -> None:
             row = self._to_change(run)
             if (row.info.coordinator, row.info.epoch) == (self.host, epoch):
                 row.info.coordinator, row.info.parked = None, parked
-                self._update(row)
+                self._update([row])
 
         self._db.transact(let_go)
 
     def info(self, run: str) -> RunInfo:
         return self._without_dead_hosts([self._runs.find(run).info])[0]
+
+    def progress(self, runs: Collection[str]) -> dict[str, tuple[RunInfo, int]]:
+        found = self._runs.progress(runs)
+        self._without_dead_hosts([info for info, _ in found])
+        return {info.id: (info, frames) for info, frames in found}
 
     def runs(
         self,
@@ -61,10 +62,11 @@ class SqlStore(Store):
         owner: str | None = None,
         labels: Mapping[str, str] | None = None,
         archived: bool | None = False,
+        ended_before: float | None = None,
         limit: int | None = None,
     ) -> list[RunInfo]:
         columns = {"status": status, "owner": owner, "archived": archived}
-        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, limit))
+        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, ended_before, limit))
 
     def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
         # The second look at the hosts spares the runs of one that arrived after the first.
@@ -129,23 +131,22 @@ class SqlStore(Store):
 
     def archive(self, runs: Collection[str]) -> None:
         def hide() -> None:
-            for row in map(self._to_change, sorted(runs)):
+            rows = self._runs.lock_all(runs)
+            for row in rows:
                 row.info.archived = True
-                self._update(row)
+            self._update(rows)
 
         self._db.transact(hide)
 
     def delete(self, runs: Collection[str]) -> None:
         def erase() -> None:
-            rows = [self._to_change(run) for run in dict.fromkeys(runs)]
-            for row in rows:
-                if row.info.imported and row.info.coordinator in self.live_hosts():
-                    raise StoreError(f"run {row.info.id!r} is being imported, so nothing was deleted.")
-                if row.info.ended is None and not row.info.imported:
-                    raise StoreError(f"run {row.info.id!r} has not ended, so nothing was deleted. Stop it first.")
-                keys = frame_keys(row.number)
-                self._db.rows("DELETE FROM frames WHERE key >= ? AND key < ?", keys.start, keys.stop)
-                self._runs.delete(row)
+            rows, live = self._runs.lock_all(runs), self.live_hosts()
+            for _, info, _ in rows:
+                if info.imported and info.coordinator in live:
+                    raise StoreError(f"run {info.id!r} is being imported, so nothing was deleted.")
+                if info.ended is None and not info.imported:
+                    raise StoreError(f"run {info.id!r} has not ended, so nothing was deleted. Stop it first.")
+            self._runs.delete(rows)
             unlink_payloads(self._db, [row.number for row in rows])
 
         if not runs:
@@ -201,9 +202,18 @@ class SqlStore(Store):
     def _to_change(self, run: str) -> Row:
         return self._runs.find(run, to_change=True)
 
-    def _update(self, row: Row) -> None:
-        self._runs.update(row)
-        self._committer.forget(row.info.id)
+    def _claim(self, rows: list[Row]) -> list[RunInfo]:
+        others = self.live_hosts() - {self.host}
+        free = [row for row in rows if row.info.ended is None and row.info.coordinator not in others]
+        for row in free:
+            row.info.epoch += 1
+        self._update([row._replace(info=replace(row.info, coordinator=self.host, parked=None)) for row in free])
+        return [row.info for row in free]
+
+    def _update(self, rows: list[Row]) -> None:
+        self._runs.update(rows)
+        for row in rows:
+            self._committer.forget(row.info.id)
 
     def _without_dead_hosts(self, infos: list[RunInfo]) -> list[RunInfo]:
         if held := [info for info in infos if info.coordinator]:

@@ -125,6 +125,28 @@ def test_one_of_several_racing_hosts_wins(connect):
             assert [epoch for epoch in epochs if epoch] == [2]
 
 
+def test_many_runs_are_claimed_at_once(store, connect):
+    other, many = connect(), [str(number) for number in range(600)]
+    other.commit([start("theirs"), start("parked"), start("done", ended=2.0)])
+    other.release("parked", 1, "why")
+    with connect() as gone:
+        gone.commit([start(run) for run in many])
+    claimed = store.claim_all(["theirs", "parked", "done", "unknown", *many, "parked"])
+    assert sorted((it.id, it.epoch, it.parked) for it in claimed) == sorted(
+        [("parked", 2, "why"), *((run, 2, None) for run in many)]
+    )
+    assert store.commit([step(info.id, 2, epoch=2) for info in claimed]) == set()
+    assert (store.info("parked").parked, store.orphans(["g"]), store.verify()) == (None, [], [])
+
+
+def test_progress_tells_of_many_runs(store, connect):
+    store.commit([start("a"), step("a", 2), step("a", 3, count=0), start("b", ended=2.0)])
+    with connect() as gone:
+        gone.commit([start("c")])
+    frames = {"a": 3, "b": 1, "c": 1}
+    assert store.progress([*map(str, range(600)), *frames]) == {run: (store.info(run), frames[run]) for run in frames}
+
+
 def test_orphans_are_unfinished_runs_without_a_live_host(store, connect):
     store.commit([start("held")])
     with connect() as other:
@@ -151,6 +173,22 @@ def test_runs_are_filtered_and_newest_first(store):
     store.archive(["a"])
     store.commit([step("a", 2, status="closing")])
     assert [ids(store.runs(archived=which)) for which in (False, True, None)] == [["c", "b"], ["a"], ["c", "b", "a"]]
+
+
+def test_common_labels_and_old_runs_are_found(store):
+    def run(n):  # Of the old ones, two in three ended late.
+        labels = {"all": "yes", "most": str(n > 9), "few": str(n % 500)}
+        return start(str(n), created=n, owner=str(n % 400), labels=labels, ended=n + (5000 if n % 3 else 0.5))
+
+    store.commit([*map(run, range(1200)), start("unfinished", created=99.0)])
+    assert ids(store.runs(labels={"all": "yes"}, limit=2)) == ["1199", "1198"]
+    assert ids(store.runs(labels={"all": "yes", "few": "7"})) == ["1007", "507", "7"]
+    assert ids(store.runs(labels={"most": "True"}, owner="7")) == ["807", "407"]
+    assert len(store.runs(labels={"all": "yes", "most": "True"})) == 1190
+    assert ids(store.runs(ended_before=102.2, limit=3)) == ["99", "96", "93"]
+    assert ids(store.runs(ended_before=7, limit=9)) == ids(store.runs(ended_before=7)) == ["6", "3", "0"]
+    store.delete([str(n) for n in range(1, 1200)])
+    assert (ids(store.runs(labels={"all": "yes"})), store.verify()) == (["0"], [])
 
 
 def test_a_missing_run_suggests_a_near_one(store):

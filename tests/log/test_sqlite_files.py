@@ -216,6 +216,17 @@ def test_deleted_content_is_in_no_file(tmp_path):
             assert [file for file in tmp_path.iterdir() if file.is_file() and b"SECRET" in file.read_bytes()] == []
 
 
+def test_deleting_from_a_large_store_overwrites_the_run_and_moves_nothing_else(tmp_path):
+    path, large = tmp_path / "runs.db", random.Random(0).randbytes(40 << 20)
+    with open_store(path, write=True) as store:
+        store.commit([start("old", labels={"by": "SECRET"}, blobs=blobs(b"SECRET" * 9999), ended=2.0)])
+        store.commit([start("kept", blobs=blobs(large))])
+        place = path.read_bytes().index(large[:100])
+        store.delete(["old"])
+        assert [file for file in tmp_path.iterdir() if file.is_file() and b"SECRET" in file.read_bytes()] == []
+        assert path.read_bytes().index(large[:100]) == place
+
+
 def test_the_wal_stays_bounded(tmp_path):
     with open_store(tmp_path / "runs.db", write=True) as store, open_store(tmp_path / "runs.db") as reader:
         store.commit([start("r")])
