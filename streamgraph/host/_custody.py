@@ -8,31 +8,26 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import Context, copy_context
 from functools import partial
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from streamgraph.host import _letters
 from streamgraph.host._catalog import Catalog
 from streamgraph.host._coordinator import Coordinator
 from streamgraph.host._engine import Engine, logger
 from streamgraph.host._leases import Leases
-from streamgraph.kernel import Kernel
 from streamgraph.log import Letter, RunInfo, Store
 from streamgraph.replay import payloads_of, rebuild
 from streamgraph.values import storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import (
-    PlanRejected,
-    ReplayDiverged,
-    RunImported,
-    RunNotFound,
-    RunSuspended,
-    StoreDamaged,
-    StoreError,
-)
+from streamgraph.vocabulary.errors import RunImported, RunSuspended, StoreDamaged, StoreError
 
 if TYPE_CHECKING:
     from streamgraph.host._run import Run
 
+T = TypeVar("T")
+_Claim = tuple[Coordinator, RunInfo, Exception | None]  # With why it has no kernel, if it has none.
+
+BATCH_RUNS = 32
 RETRY_SECONDS = 2.0
 HESITATION_SECONDS = 0.2
 WARM_RECORDS = 2000
@@ -79,11 +74,11 @@ class Custody:
     async def take(self, run: str, catalog: Catalog) -> None:
         """Coordinate a stored run: now if nobody does, or else when they are gone."""
         if self._executes:
-            await self._to_the_end(self._take, run, catalog)
+            await self._to_the_end([run], partial(self._take, run, catalog))
 
     async def visit(self, run: str, catalog: Catalog) -> None:
         """Hold a run that nobody coordinates just long enough to apply the controls in its inbox."""
-        await self._to_the_end(self._visit, run, catalog)
+        await self._to_the_end([run], partial(self._visit, run, catalog))
 
     async def hand_over(self, until: asyncio.Future[None]) -> None:
         """Let go of the runs that have no work under way, on a host that is being left."""
@@ -93,48 +88,72 @@ class Custody:
                     await each.suspend("its host was left")
                     await self._engine.storage.write(methodcaller("release", each.id, each.epoch))
 
-    async def _to_the_end(self, step: Callable[[str, Catalog], Awaitable[None]], run: str, catalog: Catalog) -> None:
+    async def _to_the_end(self, runs: list[str], step: Callable[[], Awaitable[T]]) -> T:
         """A caller that is cancelled halfway must not leave a run claimed by a host that does nothing with it."""
+        outcome: list[T] = []
 
         async def alone() -> None:
-            async with self.exclusively(run):
-                await step(run, catalog)
+            async with contextlib.AsyncExitStack() as locks:
+                for run in runs:
+                    await locks.enter_async_context(self.exclusively(run))
+                outcome.append(await step())
 
         self._engine.require_open()
         task = self._engine.spawn(alone(), copy_context())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Its caller may be gone.
         await asyncio.wait([task])
         if task.cancelled():
-            raise RunSuspended(f"this host was left before it had taken run {run!r}")
+            raise RunSuspended(f"this host was left before it had taken run {runs[0]!r}")
         task.result()
+        return outcome[0]
 
-    async def _take(self, run: str, catalog: Catalog, *, insist: bool = True) -> None:
+    async def _take(self, run: str, catalog: Catalog) -> None:
+        if run in self._engine.coordinators:
+            return
+        if (await self._engine.storage.read(lambda store: store.info(run))).imported:
+            raise RunImported(run)
+        outcomes = await self._take_free({run: catalog})
+        if run not in outcomes:
+            self._awaited.setdefault(run, (catalog, copy_context()))
+            self.look()
+        elif trouble := outcomes[run]:
+            raise trouble
+
+    async def _take_free(self, runs: Mapping[str, Catalog]) -> dict[str, BaseException | None]:
+        """Go on with those that nobody else holds, sharing each commit. Gives them, and what stopped any of them."""
         engine = self._engine
-        if run in engine.coordinators:
-            return
-        if not (claimed := await self._claim(run, catalog)):
-            if insist:
-                self._awaited.setdefault(run, (catalog, copy_context()))
-                self.look()
-            return
-        coordinator, info = claimed
-        if awaited := self._awaited.pop(run, None):
-            coordinator.variables = awaited[1]
-        if obstacle := catalog.obstacle_to(coordinator.kernel, engine.scheduler.limits, engine.workspaces):
-            await self._park(info, obstacle)
-            raise RunSuspended(f"run {run!r} is parked: {obstacle}")
-        self._unfit.discard(run)
-        letters = await engine.storage.write(lambda store: store.letters())
-        engine.require_open()
-        coordinator.begin(coordinator.kernel, info, facts.Resumed())
+        outcomes: dict[str, BaseException | None] = {}
+        ready: list[tuple[Coordinator, RunInfo]] = []
+        async with self._claiming(runs) as claims:
+            for coordinator, info, fault in claims:
+                limits = engine.scheduler.limits
+                if why := fault or coordinator.catalog.obstacle_to(coordinator.kernel, limits, engine.workspaces):
+                    await self._park(info, str(why))
+                    outcomes[info.id] = parked = RunSuspended(f"run {info.id!r} is parked: {why}")
+                    parked.__cause__ = fault
+                else:
+                    ready.append((coordinator, info))
+            if not ready:
+                return outcomes
+            letters = await engine.storage.write(lambda store: store.letters())
+            engine.require_open()
+        for coordinator, info in ready:
+            if awaited := self._awaited.pop(info.id, None):
+                coordinator.variables = awaited[1]
+            self._unfit.discard(info.id)
+            coordinator.begin(coordinator.kernel, info, facts.Resumed())
         self._deliver(letters)  # Before anything starts: a stop may have been waiting.
         await self.read_letters()
-        await coordinator.flush()
+        flushed = await asyncio.gather(*(coordinator.flush() for coordinator, _ in ready), return_exceptions=True)
+        return outcomes | {info.id: error for (_, info), error in zip(ready, flushed, strict=True)}
 
     async def _visit(self, run: str, catalog: Catalog) -> None:
-        if run in self._engine.coordinators or not (claimed := await self._claim(run, catalog, visiting=True)):
-            return
-        coordinator, info = claimed
+        async with self._claiming({run: catalog}) as claims:
+            if not claims:
+                return
+            [(coordinator, info, fault)] = claims
+            if fault:
+                raise RunSuspended(f"the control waits for the run's next coordinator, since {fault}") from fault
         coordinator.executes = False
         coordinator.begin(coordinator.kernel, info, facts.Resumed())
         try:
@@ -179,58 +198,50 @@ class Custody:
 
     async def _adopt(self) -> None:
         engine, awaited = self._engine, dict(self._awaited)
-
-        def survey(store: Store) -> tuple[list[RunInfo], list[RunInfo | None]]:
-            return store.orphans(self._graphs) if self._graphs else [], [_info(store, run) for run in awaited]
-
-        orphans, infos = await engine.storage.read(survey)
+        orphans, progress = await engine.storage.read(
+            lambda store: (store.orphans(self._graphs) if self._graphs else [], store.progress(awaited))
+        )
         free = {info.id: self._graphs[info.graph] for info in orphans if not (info.parked and self._gave_up(info.id))}
-        for (run, (catalog, _)), info in zip(awaited.items(), infos, strict=True):
-            if info is None or info.ended is not None:
+        for run, (catalog, _) in awaited.items():
+            if run not in progress or (info := progress[run][0]).ended is not None:
                 self._awaited.pop(run, None)
             elif info.coordinator in (None, engine.storage.host):
                 free[run] = catalog
         if free and self._leases.crowded and (load := len(engine.coordinators) + engine.scheduler.stock.store.held):
             # The least busy host gets to the first orphan first. From then on, each takes runs as fast as it can.
             await asyncio.sleep(HESITATION_SECONDS * load / (load + 8))
-        for run, catalog in free.items():
-            try:
-                await self._to_the_end(partial(self._take, insist=False), run, catalog)
-            except (RunSuspended, RunNotFound) as error:
-                logger.warning("%s", error)
+        # Small beside this host's fair part, so that the others get theirs.
+        runs, size = list(free), min(BATCH_RUNS, 1 + len(free) // (4 * self._leases.hosts))
+        for first in range(0, len(runs), size):
+            batch = {run: free[run] for run in runs[first : first + size]}
+            with contextlib.suppress(RunSuspended):  # The host is being left.
+                outcomes = await self._to_the_end(list(batch), partial(self._take_free, batch))
+                for trouble in filter(None, outcomes.values()):
+                    logger.warning("%s", trouble)
 
     def _gave_up(self, run: str) -> bool:
         return run in self._unfit or run in self._engine.troubles
 
-    async def _claim(self, run: str, catalog: Catalog, *, visiting: bool = False) -> tuple[Coordinator, RunInfo] | None:
+    @contextlib.asynccontextmanager
+    async def _claiming(self, runs: Mapping[str, Catalog]) -> AsyncIterator[list[_Claim]]:
+        """Hold the runs that are free, and rebuild their kernels. If the block raises, they are let go of again."""
         engine = self._engine
-
-        def claim(store: Store) -> RunInfo | None:
-            info = store.info(run)
-            if info.imported:
-                raise RunImported(run)
-            epoch = store.claim(run)
-            info.epoch = epoch or 0
-            return info if epoch else None
-
         engine.require_open()
-        if not (info := await engine.storage.write(claim)):
-            return None
-        coordinator = Coordinator(engine, self._handle(info, catalog), info, catalog)
+        wanted = [run for run in runs if run not in engine.coordinators]
+        if not (infos := wanted and await engine.storage.write(lambda store: store.claim_all(wanted))):
+            yield []
+            return
         try:
-            coordinator.kernel = await engine.threads.call(engine.storage.read_apart, partial(_rebuilt, coordinator))
-        except (ReplayDiverged, PlanRejected, StoreDamaged) as error:
-            if visiting:
-                await engine.storage.write(lambda store: store.release(run, info.epoch, info.parked))
-                raise RunSuspended(f"the control waits for the run's next coordinator, since {error}") from error
-            await self._park(info, str(error))
-            raise RunSuspended(f"run {run!r} is parked: {error}") from error
+            held = [(Coordinator(engine, self._handle(it, runs[it.id]), it, runs[it.id]), it) for it in infos]
+            claims = await engine.threads.call(
+                engine.storage.read_apart, lambda store: [(each, info, _rebuild(each, store)) for each, info in held]
+            )
+            engine.require_open()
+            yield claims
         except BaseException:
             if engine.granting:
-                engine.storage.submit(lambda store: store.release(run, info.epoch, info.parked), lambda *_: None)
+                await engine.storage.write(lambda store: [store.release(it.id, it.epoch, it.parked) for it in infos])
             raise
-        engine.require_open()
-        return coordinator, info
 
     async def _park(self, info: RunInfo, why: str) -> None:
         self._unfit.add(info.id)
@@ -251,11 +262,17 @@ class Custody:
             self._on_lost(coordinator)
 
 
-def _rebuilt(coordinator: Coordinator, store: Store) -> Kernel:
-    kernel = rebuild(store, coordinator.id, coordinator.catalog.kinds, coordinator.verdicts)
-    if store.remote:
-        _warm(store, coordinator.id, kernel.position, coordinator.engine.storage.remember)
-    return kernel
+def _rebuild(coordinator: Coordinator, store: Store) -> Exception | None:
+    """Give it its kernel, or return the fault of its own that prevents that. No other run must suffer for it."""
+    try:
+        coordinator.kernel = kernel = rebuild(store, coordinator.id, coordinator.catalog.kinds, coordinator.verdicts)
+        if store.remote:
+            _warm(store, coordinator.id, kernel.position, coordinator.engine.storage.remember)
+    except Exception as fault:
+        if isinstance(fault, StoreError) and not isinstance(fault, StoreDamaged):
+            raise
+        return fault
+    return None
 
 
 def _warm(store: Store, run: str, position: int, remember: Callable[[dict[bytes, bytes]], None]) -> None:
@@ -266,10 +283,3 @@ def _warm(store: Store, run: str, position: int, remember: Callable[[dict[bytes,
             remember({digest: content})
             if (room := room - len(content)) < 0:
                 return
-
-
-def _info(store: Store, run: str) -> RunInfo | None:
-    try:
-        return store.info(run)
-    except RunNotFound:
-        return None

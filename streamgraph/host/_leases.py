@@ -21,9 +21,13 @@ class Leases:
         self._reminder: asyncio.TimerHandle | None = None
 
     @property
+    def hosts(self) -> int:
+        """How many the store has, with this one."""
+        return len(self._known[1]) or 1
+
+    @property
     def crowded(self) -> bool:
-        """Whether the store has other hosts."""
-        return len(self._known[1]) > 1
+        return self.hosts > 1
 
     def check(self, now: float) -> None:
         """After each cycle: ask for more, or hand something back, if that is due."""

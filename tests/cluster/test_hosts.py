@@ -75,6 +75,20 @@ async def test_runs_spread_among_the_hosts_that_have_their_graph(url):
         assert {await run.result() for run in runs} == {"a", "b"}
 
 
+async def test_orphans_are_adopted_together_and_a_damaged_one_hinders_no_other(server, schema, relay):
+    g, url = single(where), server.url(schema=schema)
+    async with sg.Host(url, execute=False) as submitter:
+        runs = await asyncio.gather(*(submitter.start(g, n, id=str(n)) for n in range(200)))
+        server.sql(
+            f"UPDATE {schema}.frames SET cell = '' WHERE key >> 32 = (SELECT number FROM {schema}.runs WHERE id = '0')"
+        )
+        async with sg.Host(server.url(relay.port, schema=schema), graphs=[g], deps="worker"):
+            assert {await run.result() for run in runs[1:]} == {"worker"}
+        with pytest.raises(RunSuspended, match="damaged"):
+            await runs[0].result()
+    assert sum(b"COMMIT" in data for _, data in relay.requests) < 50
+
+
 async def test_a_host_that_is_left_hands_over_idle_runs_while_its_work_drains(url):
     release = asyncio.Event()
 
