@@ -1,10 +1,11 @@
 """`streamgraph copy`: copy runs from one store to another, whichever databases keep them.
 
-A run arrives in one commit, so a copy that is cut short leaves no part of a run for a worker to adopt.
+A large run arrives in several commits. Until the last it counts as imported, so no worker adopts what a copy that was
+cut short has left, and the next copy goes on from there.
 """
 
-from collections.abc import Iterable
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import islice, zip_longest
 from typing import TYPE_CHECKING
 
 import click
@@ -15,7 +16,9 @@ from streamgraph.cli._text import count, one_line, report, report_json, tell
 
 if TYPE_CHECKING:
     from streamgraph.contract import Kind
-    from streamgraph.log import Store
+    from streamgraph.log import Append, RunInfo, Store
+
+COMMIT_BYTES = 8 << 20
 
 
 @click.command()
@@ -58,9 +61,8 @@ def copy(runs: tuple[str, ...], to: str, unfinished: bool, kinds: str | None, db
 
 
 def _copy(source: "Store", target: "Store", run: str, kinds: Iterable[type["Kind"]], unfinished: bool) -> bool:
-    """Return whether the run is new to the target."""
-    from streamgraph.log import Append
-    from streamgraph.replay import payloads_of, replay
+    """Return whether the target has gained anything."""
+    from streamgraph.replay import replay
     from streamgraph.vocabulary.errors import StreamgraphError
 
     info = source.info(run)
@@ -70,21 +72,54 @@ def _copy(source: "Store", target: "Store", run: str, kinds: Iterable[type["Kind
         raise StreamgraphError("it has not ended, and could then go on in both stores. Allow that with --unfinished.")
     if not info.imported:  # An import has no inputs to replay.
         replay(source, run, kinds)
-    appends, known = [], set[bytes]()
-    for frame in source.frames(run):
-        parts = filter(None, (frame.inputs, frame.records))
-        payloads = dict(each for part in parts for each in payloads_of(part, source.blob, known))
-        appends.append(Append(run, 1, frame, payloads))
-    appends[0].create = info
-    is_new = not target.commit(appends)
+    different = StreamgraphError("the other store has a different run with this id, or has gone on with it.")
+    epoch, present, payloads = 1, 0, set[bytes]()
+    if found := target.progress([run]).get(run):
+        theirs, present = found
+        if any(a != b for a, b in zip_longest(islice(source.frames(run), present), target.frames(run))):
+            raise different
+        epoch = (theirs.imported and target.claim(run)) or 0
     try:
-        if any(ours != theirs for ours, theirs in zip_longest((it.frame for it in appends), target.frames(run))):
-            raise StreamgraphError("the other store has a different run with this id, or has gone on with it.")
-        for digest in known:
+        gained = False
+        for appends in _commits(source, info, epoch, present, payloads):
+            if not epoch or target.commit(appends):
+                raise different
+            gained = True
+        if any(a != b for a, b in zip_longest(source.frames(run), target.frames(run))):
+            raise different
+        for digest in payloads:
             target.blob(digest)
         if not info.imported:
             replay(target, run, kinds)
     finally:
-        if is_new and info.ended is None:  # Only now, or a worker could go on with it while it is compared.
-            target.release(run, 1, info.parked)
-    return is_new
+        if epoch and run in target.progress([run]):  # Only now, or a worker could go on with it while it is compared.
+            target.release(run, epoch, info.parked)
+    return gained
+
+
+def _commits(
+    source: "Store", info: "RunInfo", epoch: int, present: int, payloads: set[bytes]
+) -> Iterator[list["Append"]]:
+    """What to commit after the frames that are `present`. It notes the digests of all of the run's `payloads`."""
+    from msgspec.structs import replace
+
+    from streamgraph.log import Append
+    from streamgraph.replay import payloads_of
+    from streamgraph.vocabulary.errors import StreamgraphError
+
+    appends, size = list[Append](), 0
+    for index, frame in enumerate(source.frames(info.id)):
+        if size > COMMIT_BYTES:
+            yield appends
+            appends, size = [], 0
+        parts = filter(None, (frame.inputs, frame.records))
+        blobs = dict(each for part in parts for each in payloads_of(part, source.blob, payloads))
+        if index >= present:
+            create = None if index else replace(info, status="imported", ended=None)
+            appends.append(Append(info.id, epoch, frame, blobs, create))
+            size += len(frame.inputs) + len(frame.records) + sum(map(len, blobs.values()))
+    if source.info(info.id) != info:
+        raise StreamgraphError("it changed while it was being copied. Copy it again.")
+    if appends:
+        appends[-1].status, appends[-1].ended = info.status, info.ended
+        yield appends

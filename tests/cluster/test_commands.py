@@ -1,6 +1,7 @@
 """The command line on PostgreSQL, as real processes."""
 
 import json
+import random
 import signal
 
 import pytest
@@ -61,6 +62,26 @@ async def test_runs_are_copied_there_and_back(command, db, url, tmp_path):
     command("copy", "--db", url, "--to", tmp_path / "back.db")
     assert contents(tmp_path / "back.db") == contents(url)
     assert "different run" in command("copy", "waiting", "--db", url, "--to", db, code=1)
+
+
+async def page(number: int) -> str:
+    return random.Random(number).randbytes(1 << 20).hex()
+
+
+async def test_a_copy_that_is_cut_short_leaves_nothing_to_adopt_and_is_completed_later(
+    command, db, server, schema, url
+):
+    g = sg.Graph("pages")
+    g.output = g.map("page", page, g.input.items)
+    async with sg.Host(db, limits={"concurrency": 1}) as host:
+        await (await host.start(g, list(range(12)), id="r")).result()
+    with open_store(url, write=True) as target:
+        server.sql(f"ALTER TABLE {schema}.blobs ADD CONSTRAINT no_room CHECK (number < 9)")
+        command("copy", "--db", db, "--to", url, code=1)
+        assert (target.info("r").status, target.orphans(["pages"])) == ("imported", [])
+    server.sql(f"ALTER TABLE {schema}.blobs DROP CONSTRAINT no_room")
+    assert command("copy", "--db", db, "--to", url, "--json")["copied"] == ["r"]
+    assert contents(url) == contents(db)
 
 
 async def test_a_worker_executes_what_is_submitted_and_leaves_when_told(spawn, url):
