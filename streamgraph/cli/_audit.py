@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from streamgraph.cli._options import db_option, json_option
-from streamgraph.cli._text import moment, one_line, place, report, report_json, tell, value_text
+from streamgraph.cli._text import moment, one_line, place, report, report_json, tell
 
 if TYPE_CHECKING:
     from streamgraph.projections import Decision, RecordView
@@ -66,6 +66,7 @@ def _story(decision: "Decision") -> Iterator[str]:
 
 
 def _mention(record: "RecordView") -> str:
+    from streamgraph.projections import mention
+
     subject = " ".join(filter(None, [record.type, place(record.operator, record.key)]))
-    payload = record.error.message if record.error else record.payload
-    return subject if payload in (None, {}) else f"{subject}: {one_line(value_text(payload), 100)}"
+    return f"{subject}: {one_line(detail, 100)}" if (detail := mention(record).detail) else subject

@@ -22,7 +22,8 @@ _COLUMNS = ("attempts", "running", "tokens", "input", "cached", "output", "tool 
 def cost(run: str, at: int | None, everything: bool, db: str, as_json: bool) -> None:
     """Show what a run spent, by operator, agent and model."""
     from streamgraph.cli._lines import more, spent
-    from streamgraph.cli._view import cell, print_out, table
+    from streamgraph.cli._table import Cell, Table
+    from streamgraph.cli._view import out_width, print_out
 
     with options.stored_run(db, run) as stored:
         answer = stored.cost(at=at, limit=None if everything else 15)
@@ -30,22 +31,20 @@ def cost(run: str, at: int | None, everything: bool, db: str, as_json: bool) -> 
         report_json(answer.as_json())
         return
     known = [index for index, figure in enumerate(_figures(answer.total)) if figure]
-    grid = table("", *(_COLUMNS[index] for index in known), "")
-    for column in grid.columns[1:]:
-        column.justify = "right"
+    grid = Table("", *(_COLUMNS[index] for index in known), widest={0: out_width() // 2}, figures=True)
 
     def add(name: str, line: "Spending", style: str = "") -> None:
         figures = _figures(line)
-        grid.add_row(cell(name, style), *(cell(figures[index] or "-", style) for index in known))
+        grid.add_row(Cell(name, style), *(Cell(figures[index] or "-", style) for index in known))
 
     add("total", answer.total, "bold")
     for title, lines in (("operator", answer.by_operator), ("agent", answer.by_agent), ("model", answer.by_model)):
         if any(line.name for line in lines.shown):
-            grid.add_row(cell(f"by {title}", "cyan"))
+            grid.add_row(Cell(f"by {title}", "cyan"))
             for line in lines.shown:
                 add(f"  {line.name or ('(supervisor)' if title == 'operator' else '(not recorded)')}", line)
             for rest in more(lines):
-                grid.add_row(cell(f"  {rest}", "dim"))
+                grid.add_row(Cell(f"  {rest}", "dim"))
     print_out(grid)
     if answer.inherited:
         report(f"\nInherited from its parent: {spent(answer.inherited)}")

@@ -9,6 +9,7 @@ import asyncio
 import os
 import signal
 import sys
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any, NoReturn
@@ -26,7 +27,8 @@ from streamgraph.projections import Snapshot, StoredRun, open_runs
 from streamgraph.vocabulary.errors import RunFailed, RunSuspended
 
 POLL_SECONDS = 0.2
-POLL_SECONDS_PER_OPERATOR = 0.0002  # A large graph is drawn less often, rather than run more slowly.
+LONGEST_POLL_SECONDS = 5.0
+POLL_SHARE = 0.1  # Of the time. A large run is drawn less often, rather than run more slowly.
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 Begin = Callable[[Host], Awaitable[Run[Any]]]
@@ -138,9 +140,9 @@ class Follower:
         """The run's last snapshot, or None if it did not get as far as its end."""
         result = asyncio.ensure_future(run.result())
         while not (result.done() or self.interruption):
-            snapshot = await run.snapshot()
-            show(snapshot)
-            pause = max(POLL_SECONDS, POLL_SECONDS_PER_OPERATOR * len(snapshot.operators))
+            began = time.monotonic()
+            show(await run.snapshot())
+            pause = min(max(POLL_SECONDS, (time.monotonic() - began) / POLL_SHARE), LONGEST_POLL_SECONDS)
             await asyncio.wait([result, self._interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         if result.cancel():
             tell(f"Suspending: running work has {self._grace:g} s to finish. A second Ctrl-C leaves at once.")

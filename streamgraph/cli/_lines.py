@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 
 from streamgraph.cli._phrases import listing, spending
+from streamgraph.cli._table import Cell, Table
 from streamgraph.cli._text import count, duration, one_line, place, value_text
-from streamgraph.cli._view import print_out
+from streamgraph.cli._view import out_width, print_out
 from streamgraph.projections import Mention, PlanChanges, Some, Span, Spending, explained
 
 T = TypeVar("T")
@@ -73,12 +75,16 @@ def more(things: Some[T]) -> list[str]:
 
 def print_sections(heading: str, sections: Iterable[tuple[str, list[str]]]) -> None:
     """Each section is a label beside its lines. One without lines is left out."""
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="cyan", no_wrap=True)
-    grid.add_column(overflow="fold")
+    sections = [(one_line(label), rows) for label, rows in sections if rows]
+    print_out(Text(one_line(heading, LINE_WIDTH) + "\n" * bool(sections), "bold"))
+    if not sections:
+        return
+    console = Console(width=out_width())
+    margin = min(max(cell_len(label) for label, _ in sections), console.width // 2)
+    grid, room = Table(widest={0: margin}), max(1, console.width - margin - 2)
     for label, rows in sections:
-        for index, row in enumerate(rows):
-            grid.add_row(Text("" if index else one_line(label)), Text(one_line(row, LINE_WIDTH)))
-    print_out(Text(one_line(heading, LINE_WIDTH) + "\n" * bool(grid.rows), "bold"))
-    if grid.rows:
-        print_out(grid)
+        for row in (one_line(row, LINE_WIDTH) for row in rows):
+            for line in [row] if cell_len(row) <= room else Text(row).wrap(console, room, overflow="fold"):
+                grid.add_row(Cell(label, "cyan"), str(line))
+                label = ""
+    print_out(grid)

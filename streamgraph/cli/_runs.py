@@ -1,11 +1,12 @@
 """`streamgraph runs`: the runs in a store."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
 from streamgraph.cli._options import db_option, json_option, label_option
-from streamgraph.cli._text import count, duration, moment, report_json, tell
+from streamgraph.cli._text import duration, moment, report_json, tell
 
 if TYPE_CHECKING:
     from streamgraph.log import RunInfo
@@ -21,8 +22,10 @@ STATUSES = [
     "blocked",
     "rejected",
     "imported",
+    "exported",
 ]
 ROWS = 50
+_UNENDED = ("running", "closing")
 
 
 @click.command()
@@ -46,36 +49,40 @@ def runs(
     from streamgraph import projections
 
     with projections.open_runs(db) as store:
-        stored_status = None if status == "suspended" else status
-        found = store.runs(status=stored_status, owner=owner, labels=labels, archived=archived)
-    found = [info for info in found if status in (None, _status(info))]
+        matching = partial(store.runs, owner=owner, labels=labels, archived=archived)
+        if status in ("suspended", *_UNENDED):  # Only its description tells whether a run has a coordinator.
+            found = [info for stored in _UNENDED for info in matching(status=stored) if _status(info) == status]
+            found.sort(key=lambda info: -info.created)
+        else:
+            found = matching(status=status, limit=None if everything or as_json else ROWS + 1)
     if as_json:
         report_json([{**projections.as_json(info), "suspended": _status(info) == "suspended"} for info in found])
     elif found:
         _draw(found if everything else found[:ROWS])
         if not everything and len(found) > ROWS:
-            tell(f"and {count(len(found) - ROWS, 'older run')}: see them with --all")
+            tell("and older runs: see them with --all")
     else:
         tell("No runs.")
 
 
 def _status(info: "RunInfo") -> str:
-    return "suspended" if info.status in ("running", "closing") and not info.coordinator else info.status
+    return "suspended" if info.status in _UNENDED and not info.coordinator else info.status
 
 
 def _draw(infos: "list[RunInfo]") -> None:
     from streamgraph.cli._phrases import listing
-    from streamgraph.cli._view import cell, print_out, status_cell, table
+    from streamgraph.cli._table import Table
+    from streamgraph.cli._view import print_out, status_cell
 
-    grid = table("run", "graph", "status", "started", "took", "")
+    grid = Table("run", "graph", "status", "started", "took", "")
     for info in infos:
         labels = (f"{name}={text}" for name, text in info.labels.items())
         grid.add_row(
-            cell(info.id),
-            cell(info.graph),
+            info.id,
+            info.graph,
             status_cell(_status(info)),
-            cell(moment(info.created)),
-            cell(duration(info.ended - info.created) if info.ended else ""),
-            cell(listing(info.owner and f"owner {info.owner}", *labels, info.parked)),
+            moment(info.created),
+            duration(info.ended - info.created) if info.ended else "",
+            listing(info.owner and f"owner {info.owner}", *labels, info.parked),
         )
     print_out(grid)

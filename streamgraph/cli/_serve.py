@@ -1,5 +1,6 @@
 """`streamgraph serve`: the inspector page and the HTTP API, on any store."""
 
+import gc
 import os
 import secrets
 import socket
@@ -51,6 +52,7 @@ def serve(
         tell(f"Serving {public_address(db)}{', with STREAMGRAPH_TOKEN' if given else ''}. Ctrl-C stops it.")
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2))
         app.state.service.feed.closing = lambda: server.should_exit  # Subscriptions never end by themselves.
+        gc.freeze()  # A full collection stalls every request, mostly to walk the libraries that are loaded by now.
         server.run([listener])
 
 

@@ -1,5 +1,6 @@
 """`streamgraph timeline`: where the time went."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
@@ -8,8 +9,6 @@ from streamgraph.cli import _options as options
 from streamgraph.cli._text import report, report_json
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
     from streamgraph.projections import Timeline, Track
 
 ROWS = 30
@@ -37,19 +36,16 @@ def timeline(run: str, operator: str | None, at: int | None, everything: bool, d
 
 def _draw(answer: "Timeline") -> None:
     from streamgraph.cli._lines import lines, more, print_sections, seconds, span_line
-    from streamgraph.cli._view import cell, print_out, table
-    from streamgraph.projections import explained
+    from streamgraph.cli._table import Cell, Table
+    from streamgraph.cli._view import print_out
+    from streamgraph.projections import explained, stopwatch
 
-    grid = table("", "operator", f"0{seconds(answer.seconds):>{BAR - 1}}", "running", "waiting", "")
-    grid.columns[1].max_width = 24
+    elapsed = stopwatch(answer.started, answer.suspensions)
+    grid = Table("", "operator", f"0{seconds(answer.seconds):>{BAR - 1}}", "running", "waiting", "", widest={1: 24})
     for track in answer.tracks.shown:
         times = seconds(track.running_seconds), seconds(track.waiting_seconds), explained(track.waited_for or "")
-        grid.add_row(
-            cell("*" * (track.critical_seconds > 0), "red"),
-            cell(track.operator),
-            _bar(track, answer),
-            *map(cell, times),
-        )
+        bar = Cell(_bar(track, answer, elapsed), "red" if track.critical_seconds else "cyan")
+        grid.add_row(Cell("*" * (track.critical_seconds > 0), "red"), track.operator, bar, *times)
     print_out(grid)
     if answer.suspensions:
         report(f"The bars leave out {seconds(sum(end - start for start, end in answer.suspensions))} of suspension.")
@@ -65,17 +61,13 @@ def _draw(answer: "Timeline") -> None:
     )
 
 
-def _bar(track: "Track", answer: "Timeline") -> "Text":
-    from rich.text import Text
-
-    from streamgraph.projections import elapsed
-
+def _bar(track: "Track", answer: "Timeline", elapsed: Callable[[float], float]) -> str:
     cells, scale = [" "] * BAR, BAR / (answer.seconds or 1)
     for mark, stretches in (("░", track.waiting), ("█", track.running)):
         for stretch in stretches:
-            start, end = (max(0, round(elapsed(time, answer.started, answer.suspensions) * scale)) for time in stretch)
+            start, end = (max(0, round(elapsed(time) * scale)) for time in stretch)
             if mark == "█":  # However short, it shows.
                 start = min(start, BAR - 1)
                 end = max(end, start + 1)
             cells[start:end] = mark * (end - start)
-    return Text("".join(cells[:BAR]), "red" if track.critical_seconds else "cyan")
+    return "".join(cells[:BAR])

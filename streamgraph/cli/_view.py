@@ -1,15 +1,14 @@
-"""A snapshot drawn for a terminal, in a bounded number of rows. Every string becomes `Text`, and so is never markup."""
+"""A snapshot drawn for a terminal, in a bounded number of rows. No string is ever markup."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from rich.console import Console, Group, RenderableType
-from rich.progress_bar import ProgressBar
-from rich.table import Column, Table
 from rich.text import Text
 
 from streamgraph.cli import _phrases as phrases
+from streamgraph.cli._table import Cell, Table
 from streamgraph.cli._text import count, duration, one_line, safe
 from streamgraph.projections import Attempt, OperatorSnapshot, Snapshot
 
@@ -30,21 +29,15 @@ _COLOURS = {
 _URGENCY = {"failed": 0, "running": 1, "paused": 2, "waiting": 2, "pending": 4}
 _OTHER = 3
 _PIPE_WIDTH = 400
+_BAR = 10
 
 
-def cell(text: str, style: str = "") -> Text:
+def _line(text: str, style: str = "") -> Text:
     return Text(one_line(text), style, no_wrap=True, overflow="ellipsis")
 
 
-def status_cell(status: str) -> Text:
-    return cell(status, _COLOURS.get(status, "red"))
-
-
-def table(*headers: str) -> Table:
-    """Its last column gives way when the terminal is narrow."""
-    *fixed, last = headers
-    columns = [*(Column(header, no_wrap=True) for header in fixed), Column(last)]
-    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+def status_cell(status: str) -> Cell:
+    return Cell(status, _COLOURS.get(status, "red"))
 
 
 def out_width() -> int:
@@ -60,10 +53,10 @@ def print_out(*parts: RenderableType) -> None:
 
 def run_view(snapshot: Snapshot, db: str, now: float, *, rows: int, questions: int, width: int) -> Group:
     heading = Text.assemble(
-        cell(snapshot.graph, "bold"),
-        cell(f"  {snapshot.id}  "),
-        status_cell(phrases.run_status(snapshot)),
-        cell(f"  {phrases.summary(snapshot, now)}", "dim"),
+        _line(snapshot.graph, "bold"),
+        _line(f"  {snapshot.id}  "),
+        _line(*status_cell(phrases.run_status(snapshot))),
+        _line(f"  {phrases.summary(snapshot, now)}", "dim"),
     )
     return Group(heading, *_operators(snapshot, now, rows, width), *_questions(snapshot, db, questions, width))
 
@@ -72,8 +65,7 @@ def _operators(snapshot: Snapshot, now: float, rows: int, width: int) -> Iterato
     operators = list(snapshot.operators.values())
     shown = {each.name for each in sorted(operators, key=lambda each: _URGENCY.get(each.status, _OTHER))[:rows]}
     spare = (rows - len(shown)) // max(1, sum(bool(each.running) for each in operators))
-    grid = table("operator", "status", "progress", "time", "")
-    grid.columns[0].max_width = max(12, width // 4)
+    grid = Table("operator", "status", "progress", "time", "", widest={0: max(12, width // 4)})
     for operator in operators:
         if operator.name in shown:
             grid.add_row(*_operator_row(operator, now, snapshot.status == "imported"))
@@ -81,25 +73,26 @@ def _operators(snapshot: Snapshot, now: float, rows: int, width: int) -> Iterato
                 grid.add_row(*_attempt_row(attempt, now))
     yield grid
     if hidden := len(operators) - len(shown):
-        yield cell(f"and {count(hidden, 'more operator')}", "dim")
+        yield _line(f"and {count(hidden, 'more operator')}", "dim")
 
 
-def _operator_row(operator: OperatorSnapshot, now: float, imported: bool) -> Sequence[RenderableType]:
-    meter = Table.grid(padding=(0, 1))
+def _operator_row(operator: OperatorSnapshot, now: float, imported: bool) -> Sequence[str | Cell]:
+    meter = Cell(phrases.fraction(operator))
     done, total = phrases.progress(operator) or (0, None)
-    bar = [ProgressBar(total, done, width=10, complete_style="cyan")] if total and not operator.ended else []
-    meter.add_row(*bar, cell(phrases.fraction(operator)))
+    if total and not operator.ended:
+        bar = "=" * int(_BAR * min(1, max(0, done / total)))
+        meter = Cell(f"[{bar:{_BAR}}] {meter.text}", "cyan")
     until = operator.ended or (None if imported else now)
     elapsed = "" if operator.started is None or until is None else duration(until - operator.started)
     silences = [_silence(attempt, now) for attempt in operator.running if attempt.key is None]
     notes = phrases.listing(phrases.activity(operator, now), *silences, imported and phrases.origin(operator))
-    return cell(operator.name), status_cell(operator.status), meter, cell(elapsed), cell(notes)
+    return operator.name, status_cell(operator.status), meter, elapsed, notes
 
 
-def _attempt_row(attempt: Attempt, now: float) -> Sequence[RenderableType]:
+def _attempt_row(attempt: Attempt, now: float) -> Sequence[Cell]:
     notes = phrases.listing((attempt.progress or {}).get("message"), _silence(attempt, now))
     return [
-        cell(text, "dim") for text in (f"  {attempt.key}", attempt.status, "", duration(now - attempt.started), notes)
+        Cell(text, "dim") for text in (f"  {attempt.key}", attempt.status, "", duration(now - attempt.started), notes)
     ]
 
 
@@ -111,13 +104,13 @@ def _silence(attempt: Attempt, now: float) -> str:
 def _questions(snapshot: Snapshot, db: str, most: int, width: int) -> Iterator[Text]:
     for question in islice(phrases.questions(snapshot, db), most):
         yield Text(f"\n{one_line(question.title)}", "bold yellow")
-        yield cell(f"  {question.detail}")
+        yield _line(f"  {question.detail}")
         if answer := safe(question.answer):
             # Broken where the shell allows, so that it can still be pasted.
             yield Text(
                 "  " + (answer if len(answer) + 2 <= width else " \\\n    --db ".join(answer.rsplit(" --db ", 1)))
             )
-            yield cell(f"  (or {question.alternatives})", "dim")
+            yield _line(f"  (or {question.alternatives})", "dim")
     hidden = phrases.open_questions(snapshot) - most
     if hidden > 0:
-        yield cell(f"and {count(hidden, 'more question')}", "yellow")
+        yield _line(f"and {count(hidden, 'more question')}", "yellow")
