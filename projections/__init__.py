@@ -4,7 +4,7 @@ from streamgraph.projections._artifacts import Artifact, artifacts_in
 from streamgraph.projections._audit import Decision, decisions_in
 from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
-from streamgraph.projections._excerpt import Excerpt, excerpt_of, text_of
+from streamgraph.projections._excerpt import Excerpt, excerpt_of, json_of, text_of
 from streamgraph.projections._fold import RunProjection
 from streamgraph.projections._history import History, Mention, bare_tool, label, mention
 from streamgraph.projections._holds import Hold, explained
@@ -33,7 +33,7 @@ from streamgraph.projections._snapshot import (
 from streamgraph.projections._spans import Span
 from streamgraph.projections._stepping import Cursor, Filter
 from streamgraph.projections._stored import StoredRun, StoredRuns, open_runs
-from streamgraph.projections._timeline import Timeline, Track, elapsed
+from streamgraph.projections._timeline import Timeline, Track, stopwatch
 from streamgraph.projections._why import OperatorWhy
 from streamgraph.projections._why_run import Opening, RunWhy
 
@@ -82,16 +82,17 @@ __all__ = [
     "as_json",
     "bare_tool",
     "decisions_in",
-    "elapsed",
     "excerpt_of",
     "explained",
     "first",
+    "json_of",
     "label",
     "mention",
     "open_runs",
     "outcome_of",
     "read_records",
     "result_of",
+    "stopwatch",
     "text_of",
     "time_of",
     "total_of",

@@ -1,4 +1,7 @@
-"""The start of a value as text, which costs little however large the value is: the rest is never decoded."""
+"""A stored value as text, decoded a piece at a time.
+
+So its start costs little however large it is, and the whole of it never keeps other threads waiting.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,9 +10,10 @@ from typing import Any, NamedTuple
 from msgspec import Raw, ValidationError, msgpack
 
 from streamgraph.projections._json import as_json
-from streamgraph.values import Fetch, Ref, pick, plain, pointers
+from streamgraph.values import Fetch, Ref, list_of, pick, plain, pointers
 
 WHOLE_BYTES = 10_000  # Up to here it is faster to decode a part than to open it.
+BATCH = 50
 
 _open = msgpack.Decoder(list[Raw] | dict[str, Raw]).decode
 _encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -23,7 +27,7 @@ class Excerpt(NamedTuple):
 
 def text_of(value: Any) -> str:
     """Text as it is, and any other value as JSON."""
-    return value if isinstance(value, str) else _json_of(value)
+    return value if isinstance(value, str) else _dumps(value)
 
 
 def excerpt_of(ref: Ref, fetch: Fetch, characters: int) -> Excerpt:
@@ -36,6 +40,10 @@ def excerpt_of(ref: Ref, fetch: Fetch, characters: int) -> Excerpt:
     return Excerpt("".join(shown)[:characters], length if next(pieces, None) is None else None)
 
 
+def json_of(ref: Ref, fetch: Fetch) -> str:
+    return "".join(_pieces(ref, fetch))
+
+
 def _pieces(ref: Ref, fetch: Fetch, *, outermost: bool = False) -> Iterator[str]:
     data = pick(ref, "", fetch) or ref
     try:
@@ -43,18 +51,24 @@ def _pieces(ref: Ref, fetch: Fetch, *, outermost: bool = False) -> Iterator[str]
     except (ValidationError, UnicodeError):  # A scalar, or a mapping whose keys JSON has to spell otherwise.
         parts = None
     if not parts:
-        yield (text_of if outermost else _json_of)(plain(data, fetch))
+        yield (text_of if outermost else _dumps)(plain(data, fetch))
     elif isinstance(parts, list):
-        for index, part in enumerate(parts):
-            yield ", " if index else "["
-            yield from _pieces(bytes(part), fetch)
+        for start in range(0, len(parts), BATCH):
+            batch = [bytes(part) for part in parts[start : start + BATCH]]
+            yield ", " if start else "["
+            if sum(map(len, batch)) <= WHOLE_BYTES and not pointers(joined := list_of(batch)):
+                yield _dumps(plain(joined, fetch))[1:-1]
+                continue
+            for index, part in enumerate(batch):
+                yield ", " * bool(index)
+                yield from _pieces(part, fetch)
         yield "]"
     else:
-        for index, (name, part) in enumerate(parts.items()):
-            yield f"{', ' if index else '{'}{_json_of(name)}: "
-            yield from _pieces(bytes(part), fetch)
+        for index, (name, field) in enumerate(parts.items()):
+            yield f"{', ' if index else '{'}{_dumps(name)}: "
+            yield from _pieces(bytes(field), fetch)
         yield "}"
 
 
-def _json_of(value: Any) -> str:
+def _dumps(value: Any) -> str:
     return _encode(as_json(value))

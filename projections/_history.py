@@ -107,6 +107,12 @@ class History:
         """In order."""
         return sorted((it for type in types for it in self._by_type.get(type, ())), key=attrgetter("position"))
 
+    def of_operator(self, name: str) -> Sequence[Record]:
+        return self._by_operator.get(name, ())
+
+    def spans_of(self, operator: str) -> list[Span]:
+        return [span for record in self.of_operator(operator) if (span := self.spans.get(record.position))]
+
     @property
     def imported(self) -> bool:
         """It is another tool's recording."""
@@ -210,6 +216,13 @@ class History:
         index: defaultdict[str, list[Record]] = defaultdict(list)
         for record in self.records:
             index[record.type].append(record)
+        return index
+
+    @cached_property
+    def _by_operator(self) -> dict[str | None, list[Record]]:
+        index: defaultdict[str | None, list[Record]] = defaultdict(list)
+        for record in self.records:
+            index[record.operator].append(record)
         return index
 
     @cached_property

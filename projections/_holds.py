@@ -1,6 +1,6 @@
 """What unfinished work is waiting for, followed upstream to the things that wait for nothing else in the graph."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -58,12 +58,12 @@ def holds_on(history: History, names: Iterable[str], key: str | None = None) -> 
     """Nearest first. A `key` narrows it to one item, as far upstream as items keep their keys."""
     if history.imported:  # A recording that shows no end does not show that the work goes on.
         return []
-    operators = history.snapshot.operators
+    operators, questions = history.snapshot.operators, _questions(history)
     queue = deque((name, key) for name in names)
     seen, holds = set(queue), []
     while queue:
         name, key = queue.popleft()
-        operator, own = operators[name], list(_own_holds(history, operators[name], key))
+        operator, own = operators[name], list(_own_holds(history, operators[name], key, questions[name]))
         open_edges = {
             edge["from"]: key if edge.get("take", "results") == "results" else None
             for edge in operator.inputs
@@ -90,19 +90,26 @@ def _is_many(operator: OperatorSnapshot) -> bool:
     return bool(operator.items or operator.expected or any(attempt.key for attempt in operator.running))
 
 
-def _own_holds(history: History, operator: OperatorSnapshot, key: str | None) -> Iterator[Hold]:
+def _questions(history: History) -> defaultdict[str, list[Hold]]:
+    """By operator."""
+    found: defaultdict[str, list[Hold]] = defaultdict(list)
+    for gate in history.snapshot.gates:
+        if name := gate.operator:
+            found[name].append(
+                Hold(operator=name, key=gate.key, reason="gate", on=(gate.id,), since=gate.opened, until=gate.deadline)
+            )
+    for it in history.snapshot.unknown_outcomes:
+        if name := it.operator:
+            found[name].append(
+                Hold(operator=name, key=it.key, reason="outcome_unknown", since=history[it.position].time)
+            )
+    return found
+
+
+def _own_holds(history: History, operator: OperatorSnapshot, key: str | None, questions: list[Hold]) -> Iterator[Hold]:
     name, snapshot, wait = operator.name, history.snapshot, operator.wait
     specific = [
-        *(
-            Hold(operator=name, key=gate.key, reason="gate", on=(gate.id,), since=gate.opened, until=gate.deadline)
-            for gate in snapshot.gates
-            if gate.operator == name
-        ),
-        *(
-            Hold(operator=name, key=it.key, reason="outcome_unknown", since=history[it.position].time)
-            for it in snapshot.unknown_outcomes
-            if it.operator == name
-        ),
+        *questions,
         *(
             Hold(
                 operator=name,
@@ -118,8 +125,7 @@ def _own_holds(history: History, operator: OperatorSnapshot, key: str | None) ->
     yield from (specific := [hold for hold in specific if key in (None, hold.key)])
     if key is not None and specific:
         return
-    own = (each for each in reversed(history.records) if each.key == key and each.operator == name)
-    last = next(own, None) if key is not None else None
+    last = None if key is None else next((it for it in reversed(history.of_operator(name)) if it.key == key), None)
     data = (last and last.data) or {}
     if last and (until := data.get("retry_at") or data.get("deadline")) and until > (snapshot.updated or 0):
         reason = "supervisor" if last.type == "FailureEscalated" else "retry"

@@ -118,4 +118,5 @@ def spans_in(records: Sequence[Record], specs: Mapping[str, Mapping[str, Any]], 
 
 
 def _stop_pausing(span: Span, time: float) -> None:
-    span.pauses = tuple((start, min(end, time)) for start, end in span.pauses)
+    """Only the latest pause can still be open."""
+    span.pauses = span.pauses[:-1] + tuple((start, min(end, time)) for start, end in span.pauses[-1:])

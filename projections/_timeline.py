@@ -1,6 +1,9 @@
 """Where the time went: waiting apart from running, and the chain of work that decided when the run ended."""
 
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import accumulate
 
 import msgspec
 
@@ -13,9 +16,17 @@ Stretch = tuple[float, float]
 RESOLUTION = 500  # Stretches less than this fraction of the run apart are merged, which bounds their number.
 
 
-def elapsed(time: float, started: float, suspensions: list[Stretch]) -> float:
-    """The seconds from a run's start to this time in which it was not suspended."""
-    return time - started - sum(min(end, time) - start for start, end in suspensions if start < time)
+def stopwatch(started: float, suspensions: list[Stretch]) -> Callable[[float], float]:
+    """From a time, to the seconds since the run's start in which it was not suspended."""
+    starts = [start for start, _ in suspensions]
+    lost = [0.0, *accumulate(end - start for start, end in suspensions)]
+
+    def elapsed(time: float) -> float:
+        begun = bisect_left(starts, time)
+        to_come = max(0.0, suspensions[begun - 1][1] - time) if begun else 0.0
+        return time - started - (lost[begun] - to_come)
+
+    return elapsed
 
 
 class Track(msgspec.Struct, kw_only=True):

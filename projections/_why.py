@@ -41,7 +41,7 @@ class OperatorWhy(Report, kw_only=True):
 def why_operator(history: History, operator: str, key: str | None, limit: int | None) -> OperatorWhy:
     history.require(operator)
     state = history.snapshot.operators[operator]
-    own = [it for it in history.spans.values() if it.operator == operator and key in (None, it.key)][::-1]
+    own = [it for it in history.spans_of(operator) if key in (None, it.key)][::-1]
     end = history.outcomes.get(operator, {}).get(key)
     if key is not None and not own and not end and (state.ended is not None or state.kind == "task"):
         keys = [it for it in history.outcomes.get(operator, ()) if it]

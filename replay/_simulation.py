@@ -11,7 +11,7 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from streamgraph.projections import History, Span, elapsed
+from streamgraph.projections import History, Span, stopwatch
 from streamgraph.scheduler import Lane, Scheduler
 from streamgraph.vocabulary.errors import BadLimit
 from streamgraph.vocabulary.records import Record
@@ -25,7 +25,8 @@ _DERIVED = ("ResourceWaiting", "BackpressureApplied", "BackpressureReleased")  #
 class Simulation:
     def __init__(self, history: History, scheduler: Scheduler, priorities: Mapping[str, int]) -> None:
         self.now = 0.0
-        self.clock = [0.0, *(elapsed(it.time, history.started, history.suspensions) for it in history.dated)]
+        elapsed = stopwatch(history.started, history.suspensions)
+        self.clock = [0.0, *(elapsed(it.time) for it in history.dated)]
         self.happened: dict[int, float] = {}
         self.spared: set[int] = set()  # Attempts that were cancelled before they could start.
         self.last: dict[int, int] = {}  # For each attempt, its last record.
@@ -117,8 +118,10 @@ class Simulation:
             for record in story:
                 self._happen(record.position)
             return
-        granted, before = self.now, clock[span.position]
+        granted, before, reason = self.now, clock[span.position], None
         for record in story:
+            if record.type == "AttemptWaiting":
+                reason = (record.data or {}).get("reason")
             awaited = [
                 it
                 for it in record.causes[1:]
@@ -127,7 +130,8 @@ class Simulation:
             if record.type == "AttemptContinued" or not all(it in self.happened for it in awaited):
                 self._scheduler.release(lane, keep_exclusive=True)
                 yield from self._after(awaited)
-                yield from self._sleep(0.0 if awaited or _stalled(story, record) else clock[record.position] - before)
+                stalled = reason == "backpressure"  # A wait for room downstream is not simulated.
+                yield from self._sleep(0.0 if awaited or stalled else clock[record.position] - before)
                 yield from self._acquire(span, returning=True)
             if record.type != "AttemptContinued":
                 before = max([before, *(clock[it] for it in awaited)])
@@ -196,9 +200,3 @@ class Simulation:
         self.happened[position] = self.now
         for process in self._listeners.pop(position, ()):
             self._wake(process, 0.0)
-
-
-def _stalled(story: list[Record], continued: Record) -> bool:
-    """Whether the wait that this record ends was for room downstream, which is not simulated."""
-    waits = [it for it in story if it.type == "AttemptWaiting" and it.position < continued.position]
-    return (waits[-1].data or {}).get("reason") == "backpressure"

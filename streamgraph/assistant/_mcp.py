@@ -1,5 +1,6 @@
 """The desk's tools over the Model Context Protocol, on standard input and output."""
 
+import gc
 import json
 from typing import Any, TextIO
 
@@ -37,5 +38,6 @@ async def serve_mcp(desk: Desk, wire: TextIO) -> None:
         return types.CallToolResult(content=[text], structured_content=reply, is_error="error" in reply)
 
     server = Server("streamgraph", instructions=_INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=call_tool)
+    gc.freeze()  # A full collection stalls the host, mostly to walk the libraries that are loaded by now.
     async with stdio_server(stdout=anyio.wrap_file(wire)) as (incoming, outgoing), desk:
         await server.run(incoming, outgoing, server.create_initialization_options())

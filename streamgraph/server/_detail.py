@@ -26,7 +26,7 @@ class OperatorDetail(Report, kw_only=True):
 def detail_of(run: StoredRun, operator: str, key: str | None, at: int | None) -> OperatorDetail:
     why, history = run.why(operator, key, at=at, limit=SHOWN), run.history(at)
     state = history.snapshot.operators[operator]
-    own = (it.type for it in history.records if it.operator == operator and key in (None, it.key))
+    own = (it.type for it in history.of_operator(operator) if key in (None, it.key))
     return OperatorDetail(
         operator=replace(state, running=state.running[:SHOWN]),
         definition=clipped_fields(history.specs[operator]),

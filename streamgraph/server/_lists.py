@@ -129,8 +129,8 @@ def items(
     ends = history.outcomes.get(operator, {})
     since = max((it.position for it in history.of_type("GenerationStarted") if it.operator == operator), default=0)
     spans: dict[str | None, list[Span]] = {}
-    for span in history.spans.values():
-        if span.operator == operator and (span.key in ends or span.end is None or span.position > since):
+    for span in history.spans_of(operator):
+        if span.key in ends or span.end is None or span.position > since:
             spans.setdefault(span.key, []).append(span)
 
     def status_of(key: str) -> str:

@@ -15,7 +15,18 @@ from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from streamgraph.log import RunInfo
-from streamgraph.projections import Artifact, Gate, Mention, OperatorWhy, PlanRevision, RunWhy, Timeline, as_json
+from streamgraph.projections import (
+    Artifact,
+    Gate,
+    History,
+    Mention,
+    OperatorWhy,
+    PlanRevision,
+    RunWhy,
+    Timeline,
+    as_json,
+    json_of,
+)
 from streamgraph.server import _lists
 from streamgraph.server._bounds import Page, Window
 from streamgraph.server._detail import OperatorDetail, detail_of
@@ -28,7 +39,7 @@ from streamgraph.server._usage import UsageOverTime, usage_of
 from streamgraph.vocabulary.controls import batch_adapter
 from streamgraph.vocabulary.errors import BadValue
 from streamgraph.vocabulary.outcomes import Actor, Receipt, RunStatus, Status
-from streamgraph.vocabulary.records import RecordType
+from streamgraph.vocabulary.records import Record, RecordType
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -117,6 +128,12 @@ def _json(model: Any) -> Response:
     return Response(msgspec.json.encode(as_json(model)), media_type="application/json")
 
 
+def _unclipped(fields: dict[str, Any], name: str, record: Record, history: History) -> Response:
+    """With the record's whole value under this name."""
+    value = record.value and msgspec.Raw(json_of(record.value, history.fetch))
+    return Response(msgspec.json.encode(fields | {name: value}), media_type="application/json")
+
+
 @_route("/session", Session)
 def session(service: Services, caller: Who) -> Response:
     """Who the caller is, and what they may do."""
@@ -201,7 +218,9 @@ def record(service: Services, run: Run, position: Annotated[int, Query(ge=1, le=
     with service.library.reading(run) as reader:
         reader.record(position)
         history = reader.history()
-        return _json(_lists.entry_of(history[position], history, whole=True))
+        found = history[position]
+        entry = replace(_lists.entry_of(found, history), data=history.view(found).data, causes=found.causes)
+        return _unclipped(entry.as_json(), "value", found, history)
 
 
 @_route("/runs/{run:path}/gate", Gate)
@@ -212,7 +231,7 @@ def gate(service: Services, run: Run, gate: Name, at: At = None) -> Response:
         for found in history.snapshot.gates:
             if found.id == gate:
                 *_, opened = (it for it in history.of_type("GateOpened") if it.data and it.data["gate"] == gate)
-                return _json(replace(found, subject=opened.value and history.view(opened).payload))
+                return _unclipped(as_json(found), "subject", opened, history)
     raise HTTPException(404, f"run {run.id!r} has no open gate {gate!r}")
 
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import msgspec
 
-from streamgraph.projections import Cost, History, Report, elapsed
+from streamgraph.projections import Cost, History, Report, stopwatch
 
 STEPS = 200
 POOLS = 20
@@ -66,11 +66,11 @@ def usage_of(history: History, cost: Cost) -> UsageOverTime:
 
 def _peaks(history: History, changes: list[Change]) -> list[float]:
     """The highest running total in each step. At one instant, what ends is counted before what begins."""
-    started, suspensions, scale = history.started, history.suspensions, STEPS / (history.active_seconds or 1)
+    elapsed, scale = stopwatch(history.started, history.suspensions), STEPS / (history.active_seconds or 1)
     changes.sort()
     peaks, level = [0.0], 0.0
     for (time, _), total in zip(changes, accumulate(amount for _, amount in changes), strict=True):
-        step = min(int(elapsed(time, started, suspensions) * scale), STEPS - 1)
+        step = min(int(elapsed(time) * scale), STEPS - 1)
         peaks += [level] * (step + 1 - len(peaks))
         peaks[-1], level = max(peaks[-1], total), total
     return [round(peak, 6) for peak in peaks + [level] * (STEPS - len(peaks))]

@@ -41,11 +41,14 @@ class Reader:
         self._progress: dict[str, RecordView] = {}  # The same for progress; until it reports any, its start.
         self._signals: list[RecordView] = []
         self._lull: RecordView | None = None
+        self._final: Snapshot | None = None
         self._suspended = False
         self._ended = False
 
     async def catch_up(self) -> Snapshot:
-        snapshot = await self.run.snapshot()
+        snapshot = self._final or await self.run.snapshot()
+        if snapshot.ended is not None:
+            self._final = snapshot  # Or each look would decode the run's output again.
         await self.read_until(lambda: self.position >= snapshot.position)
         self._suspended = snapshot.suspended
         return snapshot

@@ -114,6 +114,8 @@ async def test_only_a_user_answers_a_gate_and_other_owners_runs_are_out_of_reach
 
         run = await host.get((await call("start_graph", plan=plan, input="news"))["run"])
         await wait_for(call, "waiting")
+        for other in ("theirs", "absent", 7):
+            assert f"no run {other!r}" in (await call("view_graph", run=other))["error"]
         (gate,) = (await run.snapshot()).gates
         approval = {"type": "answer_gate", "gate": gate.id, "decision": "approve"}
         posing = await call("update_graph", controls=[{**approval, "actor": "user"}], actor="user")

@@ -173,3 +173,18 @@ async def test_a_malformed_request_is_told_the_cause(host, api, path, status, ca
     await finished(host, "r", 1)
     response = await api.get(path)
     assert response.status_code == status and cause in response.json()["detail"]
+
+
+async def test_a_large_structure_is_clipped_in_lists_and_whole_when_asked_for(db):
+    rows = [{"number": number, "title": "é"} for number in range(2000)]
+    async with sg.Host(db) as host, client(db) as api:
+        run = await at_gate(host, "r", rows)
+        (gate,) = (await get(api, "/runs/r/snapshot"))["gates"]
+        assert gate["subject"]["$clipped"]["start"].startswith('[{"number": 0, "title": "é"}, ')
+        assert (await get(api, "/runs/r/gate", gate=gate["id"]))["subject"] == rows
+        (result,) = await everything(api, "/runs/r/artifacts")
+        assert result["value"] == gate["subject"]
+        assert (await get(api, "/runs/r/record", position=result["position"]))["value"] == rows
+        assert (await get(api, "/inbox"))["total"] == 1
+        await run.control({"type": "add_operator", "operator": {"name": "also", "kind": "gate", "inputs": ["input"]}})
+        assert (await get(api, "/inbox"))["total"] == 2

@@ -285,3 +285,20 @@ async def test_a_turn_has_the_tools_and_each_record_is_read_once(db):
         assert await run.result() == "slow"
         await view(tools)
         assert counting.read == list(range(1, (await view(tools))["position"] + 1))
+
+
+async def test_a_large_structure_can_be_read_to_its_end_page_by_page(db):
+    rows = [{"number": number, "title": "é"} for number in range(1500)]
+    g = sg.Graph("rows")
+    g.output = g.task("rows", lambda: rows)
+    async with sg.Host(db) as host:
+        run = await host.start(g)
+        await run.result()
+        view = tools_for(run)["view_graph"]
+        (operator,) = (await view())["operators"]
+        assert operator["result"]["more_chars"] == "many"
+        text, page = "", {"next_offset": 0}
+        while "next_offset" in page:
+            page = await view({"record": operator["result"]["record"], "offset": page["next_offset"]})
+            text += page["quoted"]
+    assert json.loads(text) == rows
