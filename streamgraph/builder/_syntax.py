@@ -17,6 +17,7 @@ MAX_ALIASED = 10_000_000  # Characters that aliases stand for, in all.
 _VALUE_SIZE = 10  # What each value counts for, besides its text.
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}\n]|[^\s,:\[\]{}]+')
+_STRAY_SPACE = re.compile(r"[ -]*\xa0|[^:]*:\xa0")  # A no-break space that indents, or follows a key.
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _PREFIXED_INTEGER = re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+")
 _FLOAT = re.compile(r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -75,7 +76,8 @@ class Document:
                 match = re.match(r"\[(\d+)\]", rest)
                 steps: dict[str, Any] = {match[0]: int(match[1])} if match and int(match[1]) < len(value) else {}
             else:  # A key may itself hold dots.
-                steps = {f".{key}": key for key in value if f"{rest}.".startswith((f".{key}.", f".{key}["))}
+                keys = (rest[1 : stop.start()] for stop in re.finditer(r"(?!^)[.\[]|$", rest) if rest.startswith("."))
+                steps = {f".{key}": key for key in keys if key in value}
             if not steps:
                 break
             step = max(steps, key=len)
@@ -148,10 +150,12 @@ class Document:
 
 def json_events(text: str) -> Iterator[Event]:
     try:
-        json.loads(text, parse_int=str)  # From here on, the tokens are known to be in order.
+        json.loads(
+            text if text.strip() else "null", parse_int=str
+        )  # From here on, the tokens are known to be in order.
     except json.JSONDecodeError as error:
         fix = "Correct the JSON. It allows no comments and no trailing commas; a .yaml file does."
-        raise Malformed("invalid_syntax", error.lineno, f"{error.msg} (column {error.colno})", fix) from None
+        raise _bad_syntax(text, error.lineno, error.colno, f"{error.msg} (column {error.colno})", fix) from None
     except RecursionError:
         raise _too_deep(1) from None
     line = 1
@@ -186,14 +190,26 @@ def yaml_events(text: str) -> Iterator[Event]:
             elif isinstance(event, yaml.AliasEvent):
                 yield Event("alias", line, event.anchor or "")
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        source = "".join(text.splitlines()[line - 1 : line])  # Quoted, it shows a tab or a no-break space.
-        message = f"{error.problem}, in {source!r:.80}"
-        raise Malformed("invalid_syntax", line, message, "Indent with spaces, and quote text that has `: `.") from None
+        line, column = (mark.line + 1, mark.column + 1) if (mark := error.problem_mark) else (1, 1)
+        fix = "Indent with spaces, and quote text that has `: `."
+        raise _bad_syntax(text, line, column, str(error.problem), fix) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
         message = f"YAML does not allow the character U+{error.character:04X}"
         raise Malformed("invalid_syntax", line, message, "Remove it, and save the file as UTF-8.") from None
+
+
+def _bad_syntax(text: str, line: int, column: int, problem: str, fix: str) -> Malformed:
+    """What pasting leaves behind is named, since a parser trips over it later, or in words that do not help."""
+    lines = text.splitlines()
+    source = "".join(lines[line - 1 : line])
+    if source.startswith("```"):
+        return Malformed("invalid_syntax", line, "this is a Markdown fence", "Remove the lines of ```.")
+    for number in range(min(line, len(lines)), max(line - 2, 0), -1):
+        if _STRAY_SPACE.match(lines[number - 1]):
+            message = f"a no-break space stands for a space, in {lines[number - 1]!r:.80}"
+            return Malformed("invalid_syntax", number, message, "Replace it with an ordinary space.")
+    return Malformed("invalid_syntax", line, f"{problem}, in {source[max(column - 60, 0) :]!r:.80}", fix)
 
 
 def _scalar(event: Event) -> object:

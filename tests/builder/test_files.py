@@ -77,6 +77,24 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, name, content, code, line
     assert (violation.code, violation.path.partition(": ")[0]) == (code, f"{path}:{line}")
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("p.yaml", "```yaml\nname: a\n```", ":1: this is a Markdown fence"),
+        ("p.json", '```json\n{"name": "a"}\n```', ":1: this is a Markdown fence"),
+        ("p.yaml", "name:\xa0a\noperators: []", ":1: a no-break space"),
+        ("p.json", '{\n\xa0"name": "a"}', ":2: a no-break space"),
+        ("p.json", '{"name": "' + "a" * 500 + '", oops}', "oops}"),
+        ("p.json", "\n", ":1: it is empty"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_bad_syntax_is_named(tmp_path, name, content, said):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    with pytest.raises(PlanRejected, match=said):
+        load_plan(tmp_path / name)
+
+
 def test_a_missing_or_huge_file_is_refused(tmp_path):
     with pytest.raises(PlanRejected, match="unreadable_file"):
         load_plan(tmp_path / "p.yaml")
