@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from streamgraph.admission import violations_of
 from streamgraph.builder._options import GroupOptions, SupervisionOptions
-from streamgraph.builder._streams import Stream
+from streamgraph.builder._streams import Stream, through
 from streamgraph.contract import Kind
 from streamgraph.runtimes import AgentLike, is_model_agent
 from streamgraph.values import schema_of
@@ -104,7 +104,7 @@ class Assembly:
             self._join_kind(kind)
         for spec in inner.operators:
             inputs = [
-                fed.through(edge)
+                through(fed, edge)
                 if edge.source == INPUT
                 else Stream(self, {**edge.as_data(), "from": f"{name}/{edge.source}"})
                 for edge in spec.inputs

@@ -70,14 +70,6 @@ class Stream(Generic[T_co, Whole_co]):
     def __repr__(self) -> str:
         return f"Stream({', '.join(f'{key}={value!r}' for key, value in self.edge.items())})"
 
-    def through(self, edge: Edge) -> "Stream[Any]":
-        """What a nested graph's edge from its `input` becomes when this is that input."""
-        stream: Stream[Any] = self if edge.take == "results" else Stream(self.graph, self._taking(edge.take))
-        stream = stream if edge.when is None else stream.when(edge.when)
-        return Stream(
-            self.graph, stream.edge | edge.model_dump(include={"branch", "key", "ordered"}, exclude_defaults=True)
-        )
-
     def _with(self, field: str, value: object) -> Self:
         return type(self)(self.graph, {**self.edge, field: value})
 
@@ -86,6 +78,13 @@ class Stream(Generic[T_co, Whole_co]):
             # An edge filters and keys what it takes, so the other order would quietly mean something else.
             raise TypeError(f"{self!r} has no .{take}: take one thing from an operator, then filter, key or order that")
         return {**self.edge, "take": take}
+
+
+def through(fed: Stream[Any], edge: Edge) -> Stream[Any]:
+    """What a nested graph's edge from its `input` becomes when `fed` is that input."""
+    stream: Stream[Any] = fed if edge.take == "results" else getattr(fed, edge.take)
+    stream = stream if edge.when is None else stream.when(edge.when)
+    return Stream(fed.graph, stream.edge | edge.model_dump(include={"branch", "key", "ordered"}, exclude_defaults=True))
 
 
 One = Stream[E, E]
