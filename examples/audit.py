@@ -46,7 +46,7 @@ def analyse(file: Path) -> Findings:
                 function = Function(
                     name=node.name,
                     place=f"{file}:{node.lineno}",
-                    lines=node.end_lineno - node.lineno + 1,
+                    lines=(node.end_lineno or node.lineno) - node.lineno + 1,
                     branches=sum(isinstance(inner, BRANCHES) for inner in ast.walk(node)),
                     needs_docstring=not node.name.startswith("_") and not ast.get_docstring(node),
                 )
@@ -57,7 +57,7 @@ def analyse(file: Path) -> Findings:
 
 
 def write_report(files: list[Path], outcomes: list[sg.Outcome[Findings]]) -> str:
-    analysed = [outcome.value for outcome in outcomes if outcome.status == "completed"]
+    analysed = [outcome.value for outcome in outcomes if outcome.value]
     failures = [f"{file}: {outcome.error}" for file, outcome in zip(files, outcomes, strict=True) if outcome.error]
     functions = [function for findings in analysed for function in findings.functions]
     tangled = sorted(functions, key=lambda function: -function.branches)

@@ -36,7 +36,7 @@ async def read_history() -> Finding:
 
 async def measure(*claims: Finding) -> Finding:
     added = {claim.cause: TIMINGS[claim.cause][1] - TIMINGS[claim.cause][0] for claim in claims}
-    cause = max(added, key=added.get)
+    cause = max(added, key=lambda each: added[each])
     return Finding(cause, f"it accounts for {added[cause]} ms of the slowdown")
 
 

@@ -43,11 +43,16 @@ class Note(TypedDict):
     text: str
 
 
+def trim(state: Note) -> Note:
+    return {"text": state["text"].strip()}
+
+
+def title(state: Note) -> Note:
+    return {"text": state["text"].title()}
+
+
 async def main() -> None:
-    steps = StateGraph(Note)
-    steps.add_sequence(
-        [("trim", lambda note: {"text": note["text"].strip()}), ("title", lambda note: {"text": note["text"].title()})]
-    )
+    steps = StateGraph(Note).add_sequence([trim, title])
     steps.add_edge(START, "trim")
     g = sg.Graph("notes")
     g.output = g.task("tidy", LangGraph("tidy", steps.compile(InMemorySaver())), g.input)

@@ -2,6 +2,7 @@
 
 The overloads are all for type checkers. They match an agent's parameters with its inputs, for up to three inputs, and
 carry its return type downstream. `Async` comes before `Plain`, whose result could be anything, a coroutine too.
+Work in a workspace gives `Any`, since a private one wraps each result with its patch.
 """
 
 from __future__ import annotations
@@ -18,9 +19,12 @@ from streamgraph.builder._options import (
     GroupOptions,
     LoopOptions,
     MapOptions,
+    MapSettings,
     Options,
+    Place,
     QuorumOptions,
     RouteOptions,
+    Settings,
     VerifyOptions,
 )
 from streamgraph.builder._streams import Many, One, Stream
@@ -42,7 +46,8 @@ Async1: TypeAlias = "Callable[[A], Awaitable[R]] | Callable[[Context, A], Awaita
 Async2: TypeAlias = "Callable[[A, B], Awaitable[R]] | Callable[[Context, A, B], Awaitable[R]]"
 Async3: TypeAlias = "Callable[[A, B, C], Awaitable[R]] | Callable[[Context, A, B, C], Awaitable[R]]"
 Plain0: TypeAlias = "Callable[[], R] | Callable[[BlockingContext], R]"
-Plain1: TypeAlias = "Callable[[A], R] | Callable[[BlockingContext, A], R]"
+Blocking1: TypeAlias = "Callable[[BlockingContext, A], R]"  # Apart, or pyright takes `lambda x:` for one of these.
+Plain1: TypeAlias = "Callable[[A], R] | Blocking1[A, R]"
 Plain2: TypeAlias = "Callable[[A, B], R] | Callable[[BlockingContext, A, B], R]"
 Plain3: TypeAlias = "Callable[[A, B, C], R] | Callable[[BlockingContext, A, B, C], R]"
 Untyped: TypeAlias = "str | ModelAgent"  # A model takes any inputs, and the operator's `output` may set its result.
@@ -78,7 +83,9 @@ class Graph(Assembly, Generic[In]):
     @overload
     def task(self, name: str, agent: Async1[A, R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
     @overload
-    def task(self, name: str, agent: Plain1[A, R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
+    def task(self, name: str, agent: Callable[[A], R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
+    @overload
+    def task(self, name: str, agent: Blocking1[A, R], a: Stream[Any, A], /, **options: Unpack[Options]) -> One[R]: ...
     @overload
     def task(
         self, name: str, agent: Async2[A, B, R], a: Stream[Any, A], b: Stream[Any, B], /, **options: Unpack[Options]
@@ -123,7 +130,15 @@ class Graph(Assembly, Generic[In]):
         **options: Unpack[Options],
     ) -> One[Any]: ...
     @overload
+    def task(
+        self, name: str, agent: Untyped, /, *inputs: Stream[Any], output: type[R], **options: Unpack[Settings]
+    ) -> One[R]: ...
+    @overload
     def task(self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[Options]) -> One[Any]: ...
+    @overload
+    def task(
+        self, name: str, agent: Agent, /, *inputs: Stream[Any], workspace: Place | None, **options: Unpack[Options]
+    ) -> One[Any]: ...
     def task(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call, once every input has ended well. A many-valued input arrives as a list."""
         return self._add("task", name, agent, inputs, options)
@@ -131,7 +146,9 @@ class Graph(Assembly, Generic[In]):
     @overload
     def map(self, name: str, agent: Async1[A, R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
     @overload
-    def map(self, name: str, agent: Plain1[A, R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
+    def map(self, name: str, agent: Callable[[A], R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
+    @overload
+    def map(self, name: str, agent: Blocking1[A, R], a: Stream[A], /, **options: Unpack[MapOptions]) -> Many[R]: ...
     @overload
     def map(
         self, name: str, agent: Async2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[MapOptions]
@@ -176,7 +193,15 @@ class Graph(Assembly, Generic[In]):
         **options: Unpack[MapOptions],
     ) -> Many[Any]: ...
     @overload
+    def map(
+        self, name: str, agent: Untyped, /, *inputs: Stream[Any], output: type[R], **options: Unpack[MapSettings]
+    ) -> Many[R]: ...
+    @overload
     def map(self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[MapOptions]) -> Many[Any]: ...
+    @overload
+    def map(
+        self, name: str, agent: Agent, /, *inputs: Stream[Any], workspace: Place | None, **options: Unpack[MapOptions]
+    ) -> Many[Any]: ...
     def map(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call for each item, as soon as it arrives."""
         return self._add("map", name, agent, inputs, options)
@@ -217,11 +242,25 @@ class Graph(Assembly, Generic[In]):
     ) -> Many[R]: ...
     @overload
     def accumulate(
-        self, name: str, agent: Plain1[list[A], R], /, *inputs: Stream[A], **options: Unpack[AccumulateOptions]
+        self, name: str, agent: Callable[[list[A]], R], /, *inputs: Stream[A], **options: Unpack[AccumulateOptions]
+    ) -> Many[R]: ...
+    @overload
+    def accumulate(
+        self, name: str, agent: Blocking1[list[A], R], /, *inputs: Stream[A], **options: Unpack[AccumulateOptions]
     ) -> Many[R]: ...
     @overload
     def accumulate(
         self, name: str, agent: Untyped, /, *inputs: Stream[Any], **options: Unpack[AccumulateOptions]
+    ) -> Many[Any]: ...
+    @overload
+    def accumulate(
+        self,
+        name: str,
+        agent: Agent,
+        /,
+        *inputs: Stream[Any],
+        workspace: Place | None,
+        **options: Unpack[AccumulateOptions],
     ) -> Many[Any]: ...
     def accumulate(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """One call for each batch of values."""
@@ -257,7 +296,11 @@ class Graph(Assembly, Generic[In]):
     @overload
     def loop(self, name: str, agent: Async1[A, R], a: Stream[A], /, **options: Unpack[LoopOptions]) -> Stream[R]: ...
     @overload
-    def loop(self, name: str, agent: Plain1[A, R], a: Stream[A], /, **options: Unpack[LoopOptions]) -> Stream[R]: ...
+    def loop(
+        self, name: str, agent: Callable[[A], R], a: Stream[A], /, **options: Unpack[LoopOptions]
+    ) -> Stream[R]: ...
+    @overload
+    def loop(self, name: str, agent: Blocking1[A, R], a: Stream[A], /, **options: Unpack[LoopOptions]) -> Stream[R]: ...
     @overload
     def loop(
         self, name: str, agent: Async2[A, B, R], a: Stream[A], b: Stream[B], /, **options: Unpack[LoopOptions]
@@ -304,6 +347,16 @@ class Graph(Assembly, Generic[In]):
     @overload
     def loop(
         self, name: str, agent: Untyped | Sequence[Agent], /, *inputs: Stream[Any], **options: Unpack[LoopOptions]
+    ) -> Stream[Any]: ...
+    @overload
+    def loop(
+        self,
+        name: str,
+        agent: Agent | Sequence[Agent],
+        /,
+        *inputs: Stream[Any],
+        workspace: Place | None,
+        **options: Unpack[LoopOptions],
     ) -> Stream[Any]: ...
     def loop(self, name: str, agent: Any, /, *inputs: Any, **options: Any) -> Stream[Any]:
         """Rounds in which the agents take turns, each fed the last result and the inputs after the first."""

@@ -7,6 +7,7 @@ from streamgraph.vocabulary.plans import Budget, Effect, FailurePolicy, Reserve,
 from streamgraph.vocabulary.predicates import Predicate
 
 Data = Mapping[str, Any]
+Place = str | Workspace | Data
 
 
 class GroupOptions(TypedDict, total=False):
@@ -25,9 +26,10 @@ class SupervisionOptions(TypedDict, total=False):
     max_backlog: int | None
 
 
-class Options(GroupOptions, total=False):
+class Settings(GroupOptions, total=False):
+    """All but `output` and `workspace`, which can change the type of a result, and so have overloads of their own."""
+
     objective: str | None
-    output: object  # A type, or a JSON Schema.
     context: Sequence[str]
     needs: Mapping[str, float] | None
     concurrency: int | None
@@ -38,16 +40,23 @@ class Options(GroupOptions, total=False):
     timeout: float | None
     idle_timeout: float | None
     max_failures: int | None
-    workspace: str | Workspace | Data | None
     group: str | None
     detached: bool
     finalizer: bool
 
 
-class MapOptions(Options, total=False):
+class Options(Settings, total=False):
+    output: object  # A type, or a JSON Schema.
+
+
+class MapSettings(Settings, total=False):
     expand: str | None
     max_depth: int
     max_items: int
+
+
+class MapOptions(MapSettings, Options):
+    pass
 
 
 class QuorumOptions(Options, total=False):
@@ -64,6 +73,7 @@ class AccumulateOptions(Options, total=False):
 class RouteOptions(Options, total=False):
     branches: Sequence[str] | Mapping[str, Predicate | Data | None]
     default: str | None
+    workspace: Place | None
 
 
 class LoopOptions(Options, total=False):
@@ -74,6 +84,7 @@ class LoopOptions(Options, total=False):
 
 class VerifyOptions(Options, total=False):
     rubric: str | None
+    workspace: Place | None
 
 
 class GateOptions(Options, total=False):

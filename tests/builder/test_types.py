@@ -12,7 +12,7 @@ from typing import assert_type
 from streamgraph.builder import Graph, Stream
 from streamgraph.runtimes import BlockingContext, Context
 from streamgraph.vocabulary import controls
-from streamgraph.vocabulary.outcomes import Outcome, Verdict, Verified
+from streamgraph.vocabulary.outcomes import Outcome, Patched, Verdict, Verified
 from streamgraph.vocabulary.predicates import field
 
 async def start() -> int: return 1
@@ -25,6 +25,7 @@ def tally(outcomes: list[Outcome[float]]) -> int: return 0
 def judge(report: str) -> Verdict: return Verdict("pass")
 def publish(report: Verified[str]) -> None: ...
 def polish(draft: str) -> str: return draft
+def merge(edits: list[Patched[str]]) -> None: ...
 def variadic(*numbers: int) -> int: return 0
 
 g = Graph("latency", input=str)
@@ -49,6 +50,10 @@ g.loop("turns", [polish, "critic"], report)
 g.task("four", variadic, one, one, one, one)
 g.task("named", "from-the-catalog", found, one)
 g.task("anonymous", lambda text: len(text), report)
+assert_type(g.task("declared", "a-model", report, output=int), Stream[int, int])
+assert_type(g.map("each", "a-model", found, output=str, max_items=3), Stream[str, list[str]])
+g.task("schema", "a-model", output={"type": "string"})
+g.task("merge", merge, g.map("edit", polish, topics.items, workspace="project"))
 g.output = report
 assert_type(Graph(input=int).input, Stream[int, int])
 controls.SetBudget(budget={"tokens": 2000}, reason="more", evidence=[3])
@@ -73,17 +78,21 @@ g.task("l", scope, g.input, retries=2)
 g.quorum("m", found)
 g.task("n", polish, g.gate("ok", one))
 g.loop("o", polish, one)
+g.task("p", polish, g.task("declared", "a-model", output=int))
+g.map("q", polish, topics.items, workspace="project", concurency=2)
 one.items
 controls.SetBudget(budget=5)
 controls.Revise(ad=[])
 """
 
 
-def test_mypy_finds_exactly_the_miswired_lines(tmp_path):
+def test_mypy_finds_exactly_the_miswired_lines_and_none_in_the_examples(tmp_path):
     (tmp_path / "right.py").write_text(AGENTS + RIGHT)
     (tmp_path / "wrong.py").write_text(AGENTS + WRONG)
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *map(str, tmp_path.glob("*.py"))]
-    report = subprocess.run(command, cwd=Path(streamgraph.__file__).parent.parent, capture_output=True, text=True)
+    root = Path(streamgraph.__file__).parent.parent
+    files = [*tmp_path.glob("*.py"), *root.glob("examples/*.py")]
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *files]
+    report = subprocess.run(command, cwd=root, capture_output=True, text=True)
 
     blamed = {(name, int(line)) for name, line in re.findall(r"(\w+)\.py:(\d+): error", report.stdout)}
     first = AGENTS.count("\n") + 2
