@@ -24,6 +24,8 @@ def full_address(db: str | os.PathLike[str]) -> str:
         if scheme[1] in ("postgres", "postgresql"):
             raise StoreError(f"the store's URL is malformed. Give it as text like {EXAMPLE}, percent-encoded.")
         raise StoreError(f"{scheme[1]}:// stores are not supported. Give the path of a SQLite file, or {EXAMPLE}.")
+    if re.search(r":.*@|://|[?&]password=", address):  # As a path, it would be shown, or become a file's name.
+        raise StoreError(f"the store's address looks like a mistyped URL. Give a path, or a URL like {EXAMPLE}.")
     if re.search(r"(^|\s)(password|dbname|host)\s*=", address):
         raise StoreError(f"connection keywords cannot name a store. Give a URL like {EXAMPLE}.")
     if address in ("", ":memory:") or "\0" in address:

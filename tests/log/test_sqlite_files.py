@@ -84,6 +84,10 @@ def test_a_file_that_we_cannot_read_is_left_alone(path, make, message, write):
         ("x" * 300, True, "too long"),
         (":memory:", True, "always a file"),
         ("mysql://me:hunter2@db/runs", True, "not supported"),
+        ("postgresql//me:hunter2@db/runs", True, "mistyped URL"),
+        ("postgresql:me:hunter2@db", True, "mistyped URL"),
+        ('"postgresql://me:hunter2@db/runs"', False, "mistyped URL"),
+        ("me@db/runs?password=hunter2", False, "mistyped URL"),
         (Path("postgresql://me:hunter2@db/runs"), False, "malformed"),
     ],
 )
