@@ -144,10 +144,8 @@ class Storage:
         return blob
 
     async def prefetch(self, refs: Iterable[Ref | None], otherwise: Fetch | None = None) -> Fetch:
-        """A `fetch` that has at hand all that these references reach, so that it never waits for a network."""
+        """A `fetch` that has at hand all that these references reach, so that it never waits for the store."""
         fetch = otherwise or self.fetch
-        if not self.remote:
-            return fetch
         held: dict[bytes, bytes] = {}
         while wanted := {digest for ref in refs if ref for digest in pointers(ref) if digest not in held}:
             found = {digest: blob for digest in wanted if (blob := self._cache.get(digest)) is not None}
@@ -156,7 +154,7 @@ class Storage:
                 self.remember(found)
             held |= found
             refs = found.values()
-        return lambda digest: held.get(digest) or fetch(digest)
+        return (lambda digest: held.get(digest) or fetch(digest)) if held else fetch
 
     async def close(self) -> None:
         self.closed = True

@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import psycopg
-from psycopg import waiting
+from psycopg import pq, waiting
 from psycopg.conninfo import conninfo_to_dict
 
 from streamgraph.log._address import EXAMPLE, public_address
@@ -84,7 +84,8 @@ class _Connection(psycopg.Connection[Any]):
 
     def wait(self, gen: Any, interval: float = 0.1, *arguments: Any, **options: Any) -> Any:
         """Unlike psycopg's own, it does not answer Ctrl-C by waiting for the server to cancel the statement."""
-        return waiting.wait(self._watched(gen), self.fileno(), interval, *arguments, **options)
+        # The default `wait` of psycopg 3.2 does not tell of silence.
+        return waiting.wait_poll(self._watched(gen), self.fileno(), interval, *arguments, **options)
 
     def _watched(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         heard, forsaken = time.monotonic(), False
@@ -162,6 +163,9 @@ class Link:
             raise Unreachable(self._given_up)
         settings: dict[str, Any] = server.settings | {"client_encoding": "UTF8"}
         connection = _Connection.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **settings)
+        # Lists hold payloads. As text they would double, and escaping them would hold up every other thread.
+        adapters = connection.adapters
+        adapters.register_dumper(list, adapters.get_dumper_by_oid(adapters.types["bytea"].array_oid, pq.Format.BINARY))
         connection.is_worked_for = self._is_worked_for
         self._connection = connection
         # Every query has an index, but a plan that is made while the tables are small would not use it.

@@ -26,6 +26,11 @@ CREATE TABLE frames (key bigint PRIMARY KEY, cell bytea);
 CREATE TABLE blobs (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, digest bytea UNIQUE, base bytea, content bytea
 );
+-- Where the server has it. Its default makes the commit of a large payload three times as slow.
+DO $$ BEGIN
+    EXECUTE 'ALTER TABLE blobs ALTER content SET COMPRESSION lz4';
+EXCEPTION WHEN feature_not_supported OR syntax_error THEN
+END $$;
 CREATE INDEX blobs_by_base ON blobs USING hash (base) WHERE base IS NOT NULL;
 CREATE TABLE links (run bigint, blob bigint, PRIMARY KEY (run, blob));
 CREATE INDEX links_by_blob ON links (blob);

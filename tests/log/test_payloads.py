@@ -1,5 +1,6 @@
 """Payloads that resemble earlier ones are kept as deltas, which nobody can tell but by the store's size."""
 
+import os
 import random
 import sqlite3
 from contextlib import closing
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from log.log_helpers import blobs, digest, start, step
 
 from streamgraph.log import open_store
-from streamgraph.vocabulary.errors import StoreDamaged
+from streamgraph.vocabulary.errors import StoreDamaged, StoreError
 
 encode = msgspec.msgpack.encode
 
@@ -115,6 +116,54 @@ def test_nothing_rests_on_a_payload_that_was_refused_or_deleted(store):
     store.delete(["r"])
     store.commit([start("r", blobs=blobs(noise(0, 5200)))])
     assert store.blob(digest(noise(0, 5200))) == noise(0, 5200)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STREAMGRAPH_HISTORIES", 2))))
+def test_payloads_read_back_whatever_befalls_their_runs(address, request, stored, seed):
+    """Two hosts store overlapping values, while commits fail, are refused or sent again, and runs move and go."""
+    rng, relay = random.Random(seed), None
+    if isinstance(address, str):
+        relay = request.getfixturevalue("relay")
+        address = address.replace(f":{request.getfixturevalue('server').port}/", f":{relay.port}/")
+    values = [b"".join(PARTS[first:last]) for first in range(3) for last in range(6, 14)]
+    runs = {}  # Each with its host, epoch, next position and values.
+
+    def append(run):
+        _, epoch, first, _ = runs[run]
+        return step(run, first, epoch=epoch, blobs=blobs(*rng.sample(values, 2)))
+
+    with open_store(address, write=True) as one, open_store(address, write=True) as other:
+        for _ in range(60):
+            run, host = rng.choice("abcd"), rng.choice([one, other])
+            if run not in runs:
+                assert not host.commit([start(run)])
+                runs[run] = [host, 1, 2, set()]
+            holder, epoch, first, _ = runs[run]
+            appends = [append(each) for each in runs]
+            match rng.choice(["commit", "commit", "fail", "archive", "move", "delete"]):
+                case "commit":
+                    if relay and rng.random() < 0.2:
+                        relay.lose_answer_to = b'"expected"'
+                    refused = host.commit(appends)
+                    assert refused == {each for each in runs if runs[each][0] is not host}
+                    for each in (each for each in appends if each.run not in refused):
+                        runs[each.run][2] += 1
+                        runs[each.run][3].update(each.blobs.values())
+                case "fail":
+                    with pytest.raises(StoreError):
+                        host.commit([*appends, start("\ud800")])
+                case "archive":  # Its holder's next commit is turned back once.
+                    host.archive([run])
+                case "move":
+                    holder.release(run, epoch)
+                    runs[run][:2] = host, host.claim(run)
+                case "delete":
+                    assert not holder.commit([step(run, first, epoch=epoch, ended=2.0)])
+                    host.delete([run])
+                    del runs[run]
+            kept = {value for *_, own in runs.values() for value in own}
+            assert all(host.blob(digest(value)) == value for value in kept)
+        assert (len(stored()), one.verify()) == (len(kept), [])
 
 
 @pytest.mark.parametrize(
