@@ -311,4 +311,4 @@ def _constrained(shape: Shape, marks: list[Any]) -> Shape:
         for attribute, keyword in keywords.items():
             if isinstance(setting := getattr(mark, attribute, None), int | float | str):
                 schema[keyword] = setting
-    return Shape(shape.build, schema)
+    return shape._replace(schema=schema)

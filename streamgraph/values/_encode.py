@@ -27,6 +27,9 @@ MAX_DEPTH = 128
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _SCAN_LIMIT = 4_000_000  # parts; the scan goes by levels, which a cycle would widen without end
 
+_content_of: Callable[[type], Callable[[Any], Any]] = lru_cache(maxsize=1024)(_pydantic.content_of)
+_pack_native = msgpack.Encoder(enc_hook=lambda model: _content_of(type(model))(model)).encode
+
 # A value, and the ids of the containers that it lies in.
 _Lowering = Callable[[Any, list[int]], Any]
 
@@ -35,7 +38,7 @@ def encode(value: object) -> bytes:
     """The stored form of a value. Raises `BadValue` with the path and type of a part that has none."""
     try:
         is_direct = type(value) in _ATOMS or _is_small_json(value, 3) or is_native(value)
-        data = pack(value) if is_direct else _pack_lowered(value)
+        data = _pack_native(value) if is_direct else _pack_lowered(value)
     except (OverflowError, UnicodeEncodeError):  # a huge integer or a lone surrogate, which the scan does not look for
         data = _pack_lowered(value)
     if len(data) > MAX_BYTES:
@@ -93,10 +96,13 @@ def _native_parts(kind: type) -> Callable[[Any], Iterable[Any]] | None:
         return lambda member: (member.value,)
     if issubclass(kind, Struct):
         return None if kind.__struct_config__.omit_defaults else structs.astuple
-    if dataclasses.is_dataclass(kind) and not _pydantic.is_model(kind) and not issubclass(kind, Collection):
+    names = None
+    if _pydantic.is_model(kind):
+        names = None if dataclasses.is_dataclass(kind) else _pydantic.plain_fields(kind)
+    elif dataclasses.is_dataclass(kind) and not issubclass(kind, Collection):
         names = field_names(kind)
-        return attrgetter(*names, names[0]) if names else None  # one name alone would not give a tuple
-    return None
+    # One name alone would not give a tuple.
+    return attrgetter(*names, names[-1]) if names else None
 
 
 def field_names(kind: Any) -> list[str]:

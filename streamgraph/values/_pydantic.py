@@ -89,6 +89,14 @@ def _is_hook(mark: object) -> bool:
     return hasattr(mark, "__get_pydantic_core_schema__")
 
 
+def plain_fields(kind: Any) -> list[str] | None:
+    """The attributes that hold all that is stored of this model, unless it is stored in some other form."""
+    fields = fields_of(kind)
+    if is_root(kind) or has_reader(kind) or any(field.has_reader and field.has_writer for field in fields):
+        return None
+    return [*(field.name for field in fields), "__pydantic_extra__"]
+
+
 def content_of(kind: Any) -> Callable[[Any], Any]:
     """What to store for an instance of this model."""
     fields = fields_of(kind)
@@ -100,8 +108,8 @@ def content_of(kind: Any) -> Callable[[Any], Any]:
 
     def attributes(model: Any) -> dict[str, Any]:
         content = {name: getattr(model, name) for name in names}
-        content.update(getattr(model, "__pydantic_extra__", None) or ())
-        return content
+        extra = getattr(model, "__pydantic_extra__", None)
+        return content | extra if extra else content
 
     def serialize(model: Any) -> Any:
         content = attributes(model)
@@ -177,13 +185,14 @@ def maker_of(kind: Any) -> Callable[[Any], Any]:
 
     names = {field.name for field in fields_of(kind)}
     nullable = {field.name for field in fields_of(kind) if field.defaults_to_none and not is_root(kind)}
+    is_dataclass = not hasattr(kind, "model_config")
 
     def make(content: Any) -> Any:
         by_alias = not (isinstance(content, dict) and names <= content.keys())
         if nullable and isinstance(content, dict):  # left to the default, which validators do not expect to see
             content = {key: item for key, item in content.items() if item is not None or key not in nullable}
         validate = kind.__pydantic_validator__.validate_python
-        if hasattr(kind, "model_config"):
+        if not is_dataclass:
             return validate(content, by_name=True, by_alias=by_alias)
         return validate(ArgsKwargs((), content), self_instance=kind.__new__(kind), by_name=True, by_alias=by_alias)
 

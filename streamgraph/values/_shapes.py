@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import repeat
 from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -32,6 +33,7 @@ CLOSED = "x-closed"
 class Shape(NamedTuple):
     build: Build
     schema: Schema
+    kept: frozenset[type] = frozenset()  # data of these types is its own result, so containers can skip the call
 
 
 class Field(NamedTuple):
@@ -40,6 +42,8 @@ class Field(NamedTuple):
     required: bool
     aliases: Sequence[str] = ()
 
+
+_LISTS = (list, tuple)
 
 ANYTHING = Shape(lambda data: data, {})
 
@@ -98,7 +102,7 @@ def scalar(kind: type) -> Shape:
                 return msgspec.convert(data, kind, builtin_types=(bytes, bytearray, memoryview))
         raise expected(name_of(kind), data)
 
-    return Shape(build, SCALAR_SCHEMAS[kind])
+    return Shape(build, SCALAR_SCHEMAS[kind], frozenset({kind}))
 
 
 def path(kind: type) -> Shape:
@@ -157,7 +161,8 @@ def union(members: Sequence[Shape], *, optional: bool) -> Shape:
             return max(fits, key=lambda fit: _keys_kept(fit, data))
         raise nearest(misfits)
 
-    return Shape(build, {"anyOf": [member.schema for member in members] + [{"type": "null"}] * optional})
+    kept = members[0].kept | ({type(None)} if optional else set())
+    return Shape(build, {"anyOf": [member.schema for member in members] + [{"type": "null"}] * optional}, kept)
 
 
 def _keys_kept(fit: object, data: object) -> int:
@@ -179,9 +184,10 @@ def _build_each(builds: Iterable[Build], items: Iterable[Any]) -> list[Any]:
 
 def sequence(item: Shape, make: Build) -> Shape:
     def build(data: Any) -> Any:
-        if not isinstance(data, list | tuple):
+        if not isinstance(data, _LISTS):
             raise expected("a list", data)
-        return attempt(make, _build_each([item.build] * len(data), data))
+        is_built = item.kept.issuperset(map(type, data))
+        return attempt(make, data if is_built else _build_each(repeat(item.build), data))
 
     return Shape(build, {"type": "array", "items": item.schema})
 
@@ -196,7 +202,7 @@ def row(items: Sequence[Shape], required: int, make: Build) -> Shape:
     length = str(required) if required == len(items) else f"{required} to {len(items)}"
 
     def build(data: Any) -> Any:
-        if not isinstance(data, list | tuple):
+        if not isinstance(data, _LISTS):
             raise expected(f"a list of {length} items", data)
         if not required <= len(data) <= len(items):
             raise Misfit(f"expected a list of {length} items, got {len(data)}")
@@ -228,21 +234,27 @@ def record(title: str, fields: Sequence[Field], extra: str | None = None) -> Sha
     """Builds a dict of the fields. Unknown ones are dropped, unless `extra` is "allow" or "forbid"."""
     # Tags come first, so that the wrong member of a union is refused before anything large is built.
     ordered = sorted(fields, key=lambda field: "enum" not in field.shape.schema)
-    builds = {alias: field.shape.build for field in ordered for alias in field.aliases}
-    builds |= {field.key: field.shape.build for field in ordered}
+    shapes = {alias: field.shape for field in ordered for alias in field.aliases}
+    shapes |= {field.key: field.shape for field in ordered}
+    steps = [(key, shape.kept, shape.build) for key, shape in shapes.items()]
+    known = frozenset(shapes)
     required = [field for field in fields if field.required]
+
+    def fields_in(data: dict[Any, Any]) -> dict[Any, Any]:
+        for field in required:
+            if field.key not in data and data.keys().isdisjoint(field.aliases):
+                raise Misfit(f"{title} needs the field {field.key!r}, but the value has {brief(list(data), 200)}")
+        found = {key: item for key, item in data.items() if key in known or extra == "allow"}
+        if extra == "forbid" and len(found) < len(data):
+            raise Misfit(f"{title} has no field {brief(next(key for key in data if key not in found))}")
+        return found
 
     def build(data: Any) -> dict[Any, Any]:
         if not isinstance(data, dict):
             raise expected(f"a mapping with the fields of {title}", data)
-        for field in required:
-            if field.key not in data and data.keys().isdisjoint(field.aliases):
-                raise Misfit(f"{title} needs the field {field.key!r}, but the value has {brief(list(data), 200)}")
-        built = {key: item for key, item in data.items() if key in builds or extra == "allow"}
-        if extra == "forbid" and len(built) < len(data):
-            raise Misfit(f"{title} has no field {brief(next(key for key in data if key not in built))}")
-        for key, build_field in builds.items():
-            if key in built:
+        built = dict(data) if data.keys() == known else fields_in(data)
+        for key, kept, build_field in steps:
+            if key in built and type(built[key]) not in kept:
                 try:
                     built[key] = build_field(built[key])
                 except Misfit as misfit:
@@ -258,6 +270,6 @@ def record(title: str, fields: Sequence[Field], extra: str | None = None) -> Sha
     }
     if either := [{"anyOf": [{"required": [key]} for key in (f.key, *f.aliases)]} for f in required if f.aliases]:
         schema["allOf"] = either
-    if extra == "allow" or (extra == "forbid" and len(builds) == len(fields)):
+    if extra == "allow" or (extra == "forbid" and len(known) == len(fields)):
         return Shape(build, {**schema, "additionalProperties": extra == "allow"})
     return Shape(build, {**schema, CLOSED: True})

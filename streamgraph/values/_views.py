@@ -42,7 +42,7 @@ def _canonical(value: Any) -> bytes:
 def jsonable(ref: Ref, fetch: Fetch, *, keep_numbers: bool = False) -> Any:
     """The value as builtins that strict JSON can hold. Whatever JSON lacks becomes a string."""
     value = plain(ref, fetch)
-    with suppress(TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+    with suppress(TypeError, ValueError, OverflowError):
         if msgspec.json.decode(msgspec.json.encode(value)) == value:  # most values are JSON, and this finds out in C
             return value
     return as_json(value, keep_numbers=keep_numbers)

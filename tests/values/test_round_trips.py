@@ -329,6 +329,16 @@ def test_any_value_of_a_type_arrives_equal(annotation, data):
     assert send(value, annotation) == value
 
 
+class Open(BaseModel, extra="allow"):
+    n: int = Field(0, alias="number", exclude=True)
+
+
+@pytest.mark.parametrize("extra", ["text", {"b", "a"}, Decimal("1.0"), {(1, 2): 3}, 1 << 70], ids=repr)
+def test_a_model_is_stored_as_its_fields_whatever_it_holds(extra):
+    stored = values.encode([Open(number=1), Open(number=2, more=extra)])
+    assert stored == values.encode([{"n": 1}, {"n": 2, "more": extra}])
+
+
 def test_json_input_takes_the_annotated_types():
     assert send({"userName": "ada", "at": "2020-01-01T00:00:00Z"}, Strict).at == datetime(2020, 1, 1, tzinfo=UTC)
     assert repr(send([1, "a/b", "1.50"], tuple[float, Path, Decimal])) == repr((1.0, Path("a/b"), Decimal("1.50")))
