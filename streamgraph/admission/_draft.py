@@ -1,9 +1,9 @@
 """The `Draft` that a kind sees, and the shape of what each edge delivers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from streamgraph.admission._findings import Site
+from streamgraph.admission._findings import Site, listed
 from streamgraph.admission._schemas import Schemas
 from streamgraph.contract import Shape
 from streamgraph.vocabulary.errors import BadValue
@@ -71,11 +71,11 @@ class OperatorDraft:
     def outcome_of(self, *schemas: Schema | None) -> Schema:
         return self._schemas.outcome_of(*schemas)
 
-    def deliver(self, index: int, edge: Edge, source: Shape, has_agent: bool) -> Shape:
+    def deliver(self, index: int, edge: Edge, source: Shape, branches: Collection[str], has_agent: bool) -> Shape:
         """Check an edge, and say what arrives along it."""
         field = f"inputs[{index}]"
-        if source.branches or edge.branch:
-            self._check_branch(edge, source, field)
+        if branches or edge.branch:
+            self._check_branch(edge, branches, field)
         schema, origin = source.schema, source.origin
         if edge.take == "items":
             found = self._schemas.items(schema)
@@ -104,16 +104,16 @@ class OperatorDraft:
             origin = KEYED
         return Shape(schema, origin)
 
-    def _check_branch(self, edge: Edge, source: Shape, field: str) -> None:
-        if not source.branches or edge.take in ("messages", "failure"):
+    def _check_branch(self, edge: Edge, branches: Collection[str], field: str) -> None:
+        if not branches or edge.take in ("messages", "failure"):
             if edge.branch:
                 message = f"the {edge.take} of {edge.source!r} have no branches"
                 self.reject("no_branches", message, "Leave out `branch`.", f"{field}.branch")
         elif edge.branch is None:
-            fix = f"Set `branch` to one of {', '.join(map(repr, source.branches))}."
+            fix = f"Set `branch` to one of {listed(branches)}."
             self.reject("missing_branch", f"the edge from {edge.source!r} names no branch", fix, field)
-        elif edge.branch not in source.branches:
-            self._site.unknown("branch", edge.branch, source.branches, f"{field}.branch")
+        elif edge.branch not in branches:
+            self._site.unknown("branch", edge.branch, branches, f"{field}.branch")
 
     def _check_arguments(self, name: str, grant: AgentGrant, arguments: Sequence[Schema | None]) -> None:
         parameters, count = grant.parameters, len(arguments)

@@ -16,14 +16,17 @@ def closest(word: str, names: Iterable[str]) -> str | None:
     return next(iter(get_close_matches(word[:200].lower(), list(islice(names, _COMPARED)), n=1)), None)
 
 
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(map(repr, islice(names, _LISTED))) + more
+
+
 def choices(word: str, names: Collection[str], noun: str) -> str:
     """The fix for a name that is not among `names`."""
     if not names:
         return f"There are no {noun}."
-    listed = ", ".join(map(repr, islice(names, _LISTED)))
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     match = closest(word, names)
-    return (f"Did you mean {match!r}? " if match else "") + f"The {noun} are {listed}{more}."
+    return (f"Did you mean {match!r}? " if match else "") + f"The {noun} are {listed(names)}."
 
 
 class Site:

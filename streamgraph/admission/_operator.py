@@ -4,7 +4,7 @@ An operator that cannot be worked out is noted in `Resolver.unresolved`. Those t
 only for what is wrong whatever it would have given, so that one mistake is one violation.
 """
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import msgspec
@@ -39,6 +39,7 @@ class Admitted(msgspec.Struct, frozen=True):
     tools: tuple[tuple[str, ...], ...]  # For each agent.
     branch: str | None  # The route branch that it lies on, up to the first join.
     gates: frozenset[str]  # The gates that must have passed something for it to run or give anything.
+    branches: Collection[str] = ()  # Those of its shape, hashed, since each consumer looks one up.
 
     @property
     def has_agent(self) -> bool:
@@ -113,8 +114,21 @@ class Resolver:
         scope = self.scopes.of(spec.group)
         policy = spec.on_failure or scope.on_failure
         effects, tools = self.scopes.powers(spec, scope)
+        branches = shape.branches and dict.fromkeys(shape.branches)
         admitted = self.operators[spec.name] = Admitted(
-            spec, kind, draft.options, inputs, shape, returns, scope.groups, policy, effects, tools, branch, gates
+            spec,
+            kind,
+            draft.options,
+            inputs,
+            shape,
+            returns,
+            scope.groups,
+            policy,
+            effects,
+            tools,
+            branch,
+            gates,
+            branches,
         )
         return admitted
 
@@ -139,9 +153,9 @@ class Resolver:
             if name in self.doubtful or not (source or name == INPUT):
                 self.doubtful.add(spec.name)
             if source is None:
-                delivered.append(draft.deliver(index, edge, self._input, False) if name == INPUT else None)
+                delivered.append(draft.deliver(index, edge, self._input, (), False) if name == INPUT else None)
                 continue
-            delivered.append(draft.deliver(index, edge, source.shape, source.has_agent))
+            delivered.append(draft.deliver(index, edge, source.shape, source.branches, source.has_agent))
             if source.spec.finalizer and not spec.finalizer:
                 message = f"it waits for {name!r}, a finalizer, which runs only once all other work is over"
                 site.reject("finalizer_feeds_work", message, "Make both finalizers, or neither.", f"inputs[{index}]")
