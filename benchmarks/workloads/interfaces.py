@@ -5,17 +5,14 @@ import gc
 from time import perf_counter, process_time
 from typing import Any
 
-import httpx
 from click.testing import CliRunner
 from msgspec.structs import replace
 
 import streamgraph as sg
 from benchmarks import Case, Figure, Trial, expect, graphs
 from streamgraph.adapters.catalog import Catalog
-from streamgraph.assistant import Desk
 from streamgraph.cli import main
 from streamgraph.log import Append, open_store
-from streamgraph.server import Caller, create_app
 
 COMMANDS = "runs, show r, records r, why r, timeline r, cost r, diff r r, whatif r, audit r, plan r, fork r --dry-run"
 ROUTES = ["runs", "inbox", *(f"runs/r/{it}" for it in ("snapshot", "why", "timeline", "usage", "records", "audit"))]
@@ -65,6 +62,11 @@ async def record(trial: Trial, shape: str, n: int) -> None:
 
 async def reading(trial: Trial, shape: str, n: int) -> None:
     """Times are the processor's, for all commands, routes or tools together."""
+    import httpx  # These need extras, which the other benchmarks can do without.
+
+    from streamgraph.assistant import Desk
+    from streamgraph.server import Caller, create_app
+
     await trial.in_another_process(Case.of(record, shape=shape, n=n))
     stalls = []
 

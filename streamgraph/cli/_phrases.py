@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from streamgraph.cli._text import command, count, duration, moment, place, value_text
+from streamgraph.cli._text import command, count, duration, moment, place, value_line, value_text
 from streamgraph.projections import HeldBudget, Opening, OperatorSnapshot, Snapshot, Totals, Wait, explained
 from streamgraph.vocabulary.outcomes import Usage
 
@@ -123,7 +123,7 @@ def questions(snapshot: Snapshot, db: str) -> Iterator[Question]:
             gate.approvers and f"for {' or '.join(gate.approvers)}",
             gate.deadline and f"by {moment(gate.deadline)}",
         )
-        yield Question(title, value_text(gate.subject), control("approve", gate.id), "reject, or supply with a value")
+        yield Question(title, value_line(gate.subject), control("approve", gate.id), "reject, or supply with a value")
     for unknown in snapshot.unknown_outcomes:
         item = ["--item", unknown.key] if unknown.key else []
         yield Question(

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -47,6 +48,20 @@ def value_text(value: Any, indent: int | None = None) -> str:
     from streamgraph.projections import as_json
 
     return value if isinstance(value, str) else json.dumps(as_json(value), indent=indent, ensure_ascii=False)
+
+
+def value_line(value: Any, width: int = 200) -> str:
+    """The start of `value_text` on one line, at a cost that does not depend on how much there is of a large list."""
+    return one_line(value_text(_pruned(value, iter(range(width)))), width)
+
+
+def _pruned(value: Any, allowance: Iterator[int]) -> Any:
+    """Only as many elements as are allowed, each of which takes at least one character."""
+    if isinstance(value, list):
+        return [_pruned(each, allowance) for each, _ in zip(value, allowance, strict=False)]
+    if isinstance(value, dict):
+        return {name: _pruned(each, allowance) for (name, each), _ in zip(value.items(), allowance, strict=False)}
+    return value
 
 
 def place(operator: str | None, key: str | None) -> str:

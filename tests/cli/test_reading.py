@@ -1,11 +1,14 @@
 """The commands that read plans and stores, and those that look after a store."""
 
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
 
 import jsonschema
 import pytest
+
+import streamgraph
 
 HOSTILE = "[/bold][link=x]:smile:\x1b[2J\x9b1m\r\u202e"
 FAILING = """
@@ -142,3 +145,19 @@ def test_check_reports_an_agent_that_could_not_start_unless_the_plan_leaves_it_a
     unready, _ = sg.json("check", "plan.yaml", "--catalog", "catalog.yaml", code=6)["violations"]
     assert (unready["code"], unready["path"]) == ("agent_not_ready", "plan.yaml:2: operators[0].agent")
     assert "no-such-program" in unready["message"]
+
+
+def test_runs_shows_the_newest_and_says_that_there_are_more(sg):
+    async def record():
+        async with streamgraph.Host(sg.folder / "streamgraph.db") as host:
+            for number in range(52):
+                plan = {"operators": [{"name": "ok", "kind": "gate", "inputs": ["input"]}]}
+                run = await host.start(plan, [{"row": row} for row in range(500)], id=f"r{number}")
+            await run.control({"type": "stop"})
+
+    asyncio.run(record())
+    some = sg("runs")
+    assert [line.split()[0] for line in some.stdout.splitlines()[1:]] == [f"r{n}" for n in range(51, 1, -1)]
+    assert "--all" in some.stderr
+    assert len(sg("runs", "--all", "--status", "suspended").stdout.splitlines()) == 1 + 51
+    assert f"  {json.dumps([{'row': row} for row in range(500)])[:195]}..." in sg("show", "r0").stdout.splitlines()

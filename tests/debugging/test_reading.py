@@ -8,6 +8,7 @@ from pytest import approx
 from support import until
 
 import streamgraph as sg
+from streamgraph.projections import stopwatch
 from streamgraph.testing import virtual_time
 
 
@@ -117,3 +118,8 @@ async def test_diff_ignores_scheduling_and_finds_the_first_real_difference(db, r
         ("OperatorCompleted", "OperatorBlocked"),
     ]
     assert (diff.spending.shown[0].operator, diff.spending.shown[0].right.usage.tokens) == ("research", 500)
+
+
+def test_a_stopwatch_stands_still_in_each_suspension():
+    elapsed = stopwatch(100, [(102, 105), (105, 106), (110, 120)])
+    assert [elapsed(time) for time in (100, 102, 104, 105, 106, 107, 115, 121)] == [0, 2, 2, 2, 2, 3, 6, 7]

@@ -8,11 +8,12 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 from server.parts import at_gate, finished
 
 import streamgraph as sg
-from benchmarks import Trial
-from benchmarks.workloads import inspector
+from benchmarks import Case, Trial
+from benchmarks.workloads import inspector, interfaces
 
 SERVE = (sys.executable, "-m", "streamgraph", "serve", "--port", "0", "--db")
 
@@ -84,3 +85,9 @@ async def test_schemathesis_finds_no_fault(db):
         )
         report = (await fuzzer.communicate())[0].decode()
     assert fuzzer.returncode == 0 and "Tested: 20" in report, report
+
+
+@pytest.mark.parametrize("shape", ["runs", "retried items"])
+async def test_the_benchmark_of_interfaces_gets_an_answer_from_each(tmp_path, shape):
+    readings = await Trial(tmp_path).in_another_process(Case.of(interfaces.reading, shape=shape, n=4))
+    assert "stall_ms" in readings
