@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -179,8 +178,9 @@ class Desk:
         return await self._host.runs(owner=self._owner, limit=limit) if self._open else []
 
     async def _unended(self, archived: bool | None) -> list[RunInfo]:
-        runs = partial(self._host.runs, owner=self._owner, archived=archived)
-        return [*await runs(status="running"), *await runs(status="closing")]
+        # Asked by owner too, a store would go through all the runs that the owner has ever had.
+        found = [await self._host.runs(status=status, archived=archived) for status in ("running", "closing")]
+        return [info for infos in found for info in infos if info.owner == self._owner]
 
     async def _adopt(self) -> None:
         """Take up its owner's runs that nobody coordinates, if there is a store yet."""
