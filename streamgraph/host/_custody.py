@@ -228,7 +228,8 @@ class Custody:
         engine = self._engine
         engine.require_open()
         wanted = [run for run in runs if run not in engine.coordinators]
-        if not (infos := wanted and await engine.storage.write(lambda store: store.claim_all(wanted))):
+        infos = await engine.storage.write(lambda store: store.claim_all(wanted)) if wanted else []
+        if not infos:
             yield []
             return
         try:
