@@ -15,6 +15,7 @@ from streamgraph.kernel import Kernel, Node, Verdicts
 from streamgraph.log import Append, Frame, RunInfo, Store
 from streamgraph.projections import read_records
 from streamgraph.replay._changes import Changes, controls_for, note_authored, runs_anyway
+from streamgraph.replay._family import done_elsewhere, labels_of_fork
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._rebuild import first_topology, started_with
 from streamgraph.values import encode, storable, stow
@@ -23,8 +24,6 @@ from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import StreamgraphError
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
-
-Effects = dict[tuple[str, str | None], dict[str, None]]
 
 logger = logging.getLogger("streamgraph")
 
@@ -77,7 +76,7 @@ class Fork:
         self._changes = changes
         controls = controls_for(kernel, self._authored, changes)
         altered = any(not isinstance(control, c.SetBudget | c.RetryOperator) for control in controls)
-        effects = [] if changes.repeat_effects else self._later_effects(altered)
+        effects = [] if changes.repeat_effects else done_elsewhere(self._store, self.parent, kernel, altered)
         pause = self._now - kernel.now
         forked = facts.Forked(self.parent.id, pause, grants.agents, grants.pools, effects, changes.repeat_effects)
         kernel.apply(kernel.now, replace(forked, actor=changes.actor, reason=storable(changes.reason)))
@@ -99,7 +98,7 @@ class Fork:
                     f"operator {node.name!r} needs agent {min(missing)!r}, so run {parent.id!r} was not forked. "
                     "Give the graph, or the host's agents."
                 )
-        info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=parent.labels, created=self._now)
+        info = RunInfo(id=id, graph=parent.graph, owner=parent.owner, labels=labels_of_fork(parent), created=self._now)
         appends = [Append(id, 1, frame) for frame in self._frames]
         appends[0].create, appends[0].blobs = replace(info, source=self._changes.source or parent.source), self._blobs
         if store.commit(appends):
@@ -151,31 +150,6 @@ class Fork:
         ours = [record for record in kernel.records[count:] if record.position < (closing or 2**62)]
         if encode_records(ours) != encode_records(recorded[count : count + len(ours)]):
             raise _Overshot(agreed, diverged=True)
-
-    def _later_effects(self, altered: bool) -> list[tuple[str, str | None, tuple[str, ...]]]:
-        """What the parent did to the world after the fork point.
-
-        Idempotent work is safe to repeat with the same inputs. With other inputs it is not, and any item of the fork's
-        may be one that the parent had under another key.
-        """
-        risky = {"external", "idempotent"} if altered else {"external"}
-        found: Effects = {}
-        for record in read_records(self._store, self.parent.id, self.position):
-            name, data = record.operator or "", record.data or {}
-            if record.type == "EffectCommitted" or (record.type == "OperatorStarted" and data.get("effect") in risky):
-                found.setdefault((name, None if altered else record.key or ""), {})[data.get("label", name)] = None
-        # If the parent is a fork, what its own parent did is in none of its records.
-        for frame in self._store.frames(self.parent.id, self.position - 1):
-            for _, fact in facts.decode_inputs(frame.inputs).facts:
-                for name, key, labels in fact.effects if isinstance(fact, facts.Forked) else ():
-                    found.setdefault((name, None if altered else key), {}).update(dict.fromkeys(labels))
-        for (name, _), labels in self._kernel.parents_effects.items() if altered else ():
-            found.setdefault((name, None), {}).update(dict.fromkeys(labels))
-        if self.parent.coordinator:  # It goes on, so it will do the rest itself.
-            for name, node in self._kernel.nodes.items():
-                if "external" in node.admitted.effects:
-                    found.setdefault((name, None), {})[f"whatever the live run {self.parent.id} goes on to do"] = None
-        return [(name, key, tuple(labels)[:20]) for (name, key), labels in found.items()]
 
     def _control(self, control: c.Control) -> None:
         kernel, data = self._kernel, control.as_data()

@@ -42,6 +42,7 @@ class Assembly:
         self._supervisor: Supervision | None = None
         self._output: Stream[Any] | None = None
         self._agent_names: dict[object, str] = {}
+        self._ambiguous = {"<lambda>"}  # Names that alone do not say which function is meant.
         self._plan: Plan | None = None
 
     @property
@@ -120,6 +121,7 @@ class Assembly:
         """Have an agent watch the run or, with none, leave that to a person."""
         name = None if agent is None else self._enlist(agent, "supervisor", "supervisor.agent")
         self._supervisor, self._plan = _validated(Supervision, {**settings, "agent": name}, "supervisor"), None
+        self._qualify_namesake(name)
 
     def _add(
         self, kind: str, name: str, agent: object, inputs: Sequence[object], options: Mapping[str, Any]
@@ -142,6 +144,8 @@ class Assembly:
                 self._agent_names.popitem()
             named = [Violation(v.code, v.path, f"operator {name!r:.200}: {v.message}", v.fix) for v in error.violations]
             raise PlanRejected(named) from None
+        for each in agents:
+            self._qualify_namesake(each)
         self._note_type(name, options.get("output"))
         self._plan = None
         return Stream(self, {"from": name})
@@ -164,12 +168,34 @@ class Assembly:
                 "Pass a function (without calling it), a pydantic-ai agent or a name in the catalog, before the inputs."
             )
             _reject("not_an_agent", path, f"a {type(agent).__name__} is not an agent", fix)
-        # Each look-up of a method makes a new object.
-        identity = (id(agent.__self__), id(agent.__func__)) if inspect.ismethod(agent) else id(agent)
-        if identity not in self._agent_names:
-            name = next(each for each in _names_for(agent, operator) if each not in self.agents)
+        if (identity := _identity(agent)) not in self._agent_names:
+            name = _name_of(agent, operator)
+            if name in self.agents or name in self._ambiguous:
+                name = self._qualified(name, operator)
             self._agent_names[identity], self.agents[name] = name, agent
         return self._agent_names[identity]
+
+    def _qualified(self, name: str, operator: str) -> str:
+        """Namesakes are told apart by their first operator, which stays the same as the program is edited."""
+        stem = f"{name}@{operator}"[:190]
+        return next(each for n in count(1) if (each := stem if n == 1 else f"{stem}#{n}") not in self.agents)
+
+    def _qualify_namesake(self, newcomer: str | None) -> None:
+        """If the first kept the bare name, a deploy that reordered them would give a stored plan another's function."""
+        old, qualified, _ = (newcomer or "").partition("@")
+        if not (qualified and newcomer in self.agents and old in self.agents):
+            return
+        users = [index for index, spec in enumerate(self._operators) if old in spec.agents]
+        new = self._qualified(old, self._operators[users[0]].name if users else "supervisor")
+        self._ambiguous.add(old)
+        self.agents[new] = agent = self.agents.pop(old)
+        self._agent_names[_identity(agent)] = new
+        for index in users:
+            spec = self._operators[index]
+            agents = tuple(new if each == old else each for each in spec.agents)
+            self._operators[index] = spec.model_copy(update={"agent": new if spec.agent == old else agents})
+        if self._supervisor and self._supervisor.agent == old:
+            self._supervisor = self._supervisor.model_copy(update={"agent": new})
 
     def _join_kind(self, kind: type[Kind]) -> None:
         if self.kinds.setdefault(kind.name, kind) is not kind:
@@ -196,16 +222,16 @@ class Assembly:
             self._open_group = outer
 
 
-def _names_for(agent: object, operator: str) -> Iterator[str]:
-    """Namesakes are told apart by their first operator, which stays the same as the program around it is edited."""
+def _identity(agent: object) -> object:
+    """Each look-up of a method makes a new object."""
+    return (id(agent.__self__), id(agent.__func__)) if inspect.ismethod(agent) else id(agent)
+
+
+def _name_of(agent: object, operator: str) -> str:
     while isinstance(agent, partial) and not hasattr(agent, "__name__"):
         agent = agent.func
     # pydantic-ai names an unnamed agent after its variable when it is first run, so its `name` is not steady.
-    name = str(operator) if is_model_agent(agent) else getattr(agent, "__name__", type(agent).__name__)
-    yield name
-    qualified = f"{name}@{operator}"[:190]
-    yield qualified
-    yield from (f"{qualified}#{number}" for number in count(2))
+    return str(operator) if is_model_agent(agent) else getattr(agent, "__name__", type(agent).__name__)
 
 
 def _as_field(field: str, value: object, path: str) -> object:

@@ -66,9 +66,10 @@ def undecodable(error: BadValue, attempt: Attempt, agent: Agent[..., Any]) -> Ex
     """Under the code that the run started with, that is the work's failure. Under other code, it is a deploy's."""
     node = attempt.node
     stored = node.kernel.topology.grants.agents[node.spec.agents[attempt.work.agent]]
-    if encode(stored.parameters) == encode(agent.grant.parameters):
+    then, now = ((grant.parameters, grant.required, grant.variadic) for grant in (stored, agent.grant))
+    if encode(then) == encode(now):
         return Rejected("invalid_input", str(error), called=False)
-    return Unready(f"a stored value no longer fits {error}")
+    return Unready(f"what is stored for {node.name!r} no longer fits its agent: {error}")
 
 
 def summary(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from streamgraph.admission import violations_of
 from streamgraph.values import encode, storable, stow
-from streamgraph.vocabulary.controls import Control, batch_adapter
+from streamgraph.vocabulary.controls import MAX_BATCH, Control, batch_adapter
 from streamgraph.vocabulary.errors import BadValue
 from streamgraph.vocabulary.facts import Controlled
 from streamgraph.vocabulary.outcomes import Actor
@@ -22,6 +22,8 @@ def written(controls: Controls, key: str, actor: Actor) -> bytes:
     """A malformed batch is sent too, with what is wrong with it, so that its refusal is recorded."""
     batch: list[Any] = list(controls) if isinstance(controls, list | tuple) else [controls]
     try:
+        if not 0 < len(batch) <= MAX_BATCH:
+            raise BadValue(f"a batch has 1 to {MAX_BATCH:,} controls, but this one has {len(batch):,}")
         data = [control.as_data() for control in batch_adapter().validate_python(batch)]
         if len(msgspec.msgpack.encode([{**each, "value": None} for each in data])) > MAX_BYTES:
             raise BadValue(f"a batch may take {MAX_BYTES} bytes")

@@ -62,6 +62,18 @@ class Costs(msgspec.Struct, gc=False):
     compute_seconds: float = 0
     known: bool = False  # An attempt has succeeded. One that broke off shows only part of the cost.
     probing: bool = False
+    # Those of all its namesakes, such as one function's partials. They only bound its first try, as they may differ.
+    kin: "Costs | None" = None
+
+    @property
+    def awaited(self) -> bool:
+        """Whether an attempt is under way that will tell what to reserve."""
+        return self.probing or bool(self.kin and self.kin.probing and not self.kin.known)
+
+    def set_probing(self, probing: bool) -> None:
+        self.probing = probing
+        if self.kin:
+            self.kin.probing = probing
 
     def estimate(self, declared: Reserve | None, unit: str) -> float | None:
         amount: float | None = getattr(declared, unit) if declared else None
@@ -69,6 +81,8 @@ class Costs(msgspec.Struct, gc=False):
 
     def learn(self, usage: Usage | None, seconds: float, succeeded: bool) -> None:
         self.known |= succeeded
+        if self.kin:
+            self.kin.learn(usage, seconds, succeeded)
         if seconds > self.compute_seconds:
             self.compute_seconds = seconds
         if usage and (usage.tokens > self.tokens or usage.usd > self.usd or usage.tool_calls > self.tool_calls):

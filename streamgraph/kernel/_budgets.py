@@ -40,7 +40,7 @@ class Budgets:
             if group.budget:
                 self.accounts[f"group {name}"] = Account(f"group {name}", group.budget.as_data())
         self._spent: dict[str, Amounts] = defaultdict(no_amounts)  # By unit, then by operator.
-        self._costs: dict[str, Costs] = defaultdict(Costs)  # By agent.
+        self._costs: dict[str, Costs] = {}  # By agent.
         self.in_line: dict[Node, None] = {}  # What returns is kept for the first, or small requests would starve it.
         self._starved: dict[Node, None] = {}
 
@@ -136,7 +136,8 @@ class Budgets:
                 if cost:
                     amounts[unit] = cost
                 elif cost is None and unit in ("tokens", "usd"):
-                    probe = costs.probing = True
+                    costs.set_probing(probe := True)
+                    amounts[unit] = getattr(costs.kin, unit, 0)
         for account in node.accounts:
             for unit, cost in amounts.items():
                 account.reserved[unit] += cost * len(attempts)
@@ -162,7 +163,7 @@ class Budgets:
             self._spent["compute_seconds"][node.name] += elapsed
         if not node.accounts:
             return
-        costs = self._costs[node.agents[attempt.work.agent]]
+        costs = self._costs_of(node, attempt.work)
         costs.learn(attempt.usage, elapsed, succeeded)
         if reservation and lost:  # Nobody knows what it spent, so assume the worst that it owned up to.
             for unit, amount in list(reservation.amounts.items()):
@@ -230,10 +231,12 @@ class Budgets:
                     fits = node.flow.queued if unspent >= -SLACK else 0
                 elif free <= SLACK:
                     fits = 0
-                elif unit in ("tokens", "usd"):
-                    fits, unit = int(not costs.probing), "unknown_cost"
-                else:
+                elif unit not in ("tokens", "usd"):
                     continue
+                elif free + SLACK < getattr(costs.kin, unit, 0):
+                    fits = 0
+                else:
+                    fits, unit = int(not costs.awaited), "unknown_cost"
                 if fits < tightest[0]:
                     tightest = (fits, account, unit)
         return tightest
@@ -262,11 +265,15 @@ class Budgets:
             for account in reservation.accounts:
                 account.running -= 1
             if reservation.probe:
-                costs.probing = False
+                costs.set_probing(False)
             attempt.reservation = None
 
     def _costs_of(self, node: Node, work: Work) -> Costs:
-        return self._costs[node.agents[work.agent]]
+        if (agent := node.agents[work.agent]) not in self._costs:
+            self._costs[agent] = costs = Costs(known=self.kernel.topology.grants.agents[agent].free)
+            if "@" in agent and not costs.known:
+                costs.kin = self._costs.setdefault(agent[: agent.index("@") + 1], Costs())
+        return self._costs[agent]
 
     def _wake_starved(self, everyone: bool) -> None:
         for node in list(self._starved if everyone else islice(self._starved, WAKE_AT_ONCE)):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from streamgraph.contract import NOTHING, WHOLE, Failure, Item
+from streamgraph.contract import NOTHING, WHOLE, Failure, Item, Key
 from streamgraph.kernel import _advice, _closing, _work
 from streamgraph.kernel._ports import AT_ONCE
 from streamgraph.values import stow
@@ -104,8 +104,8 @@ def conclude(
     if node.end:
         return node.end
     kernel = node.kernel
-    if node.pending or node.history:
-        for key in _work.withdraw_all(node):
+    if node.pending or node.history or kernel.unfinished:
+        for key in _work.withdraw_all(node) + _owed(node):
             if node.many and key.text not in node.outputs:
                 error = Failure("cancelled", end.error.message if end.error else "not needed", node.name, key.text)
                 _publish(node, Item(key, "cancelled", error=error), actor=actor)
@@ -124,6 +124,15 @@ def conclude(
         else:
             kernel.queue.append((port.close, end))
     return end
+
+
+def _owed(node: Node) -> list[Key]:
+    """Items that it was expected to give for the rest of a long list, if anyone is left who would miss them."""
+    kernel = node.kernel
+    ports = [port for port in node.inputs if port in kernel.unfinished] if node.size else []
+    if ports and ((node.needed and not kernel.conclusion) or any(it.spec.finalizer for it in kernel.nodes.values())):
+        return [key for port in ports for key in port.undelivered()]
+    return []
 
 
 def _failure(node: Node) -> Item:

@@ -20,7 +20,7 @@ from streamgraph.kernel._budgets import Budgets
 from streamgraph.kernel._commands import Command
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.kernel._node import UNSET, Node, Source
-from streamgraph.kernel._ports import MAX_AHEAD, Port
+from streamgraph.kernel._ports import MAX_AHEAD, Port, Rest
 from streamgraph.kernel._questions import Doubt, Question
 from streamgraph.kernel._supervision import Supervision
 from streamgraph.kernel._timers import Timers
@@ -73,7 +73,7 @@ class Kernel(msgspec.Struct, eq=False):
     queue: list[tuple[Callable[[Any], None], Any]] = []
     past: list[tuple[int, int, Callable[[Any], None], Any]] = []  # A heap; see `catch_up`.
     _serial: int = 0
-    unfinished: dict[Port, Callable[[], None]] = {}  # The rest of long deliveries, which ticks carry on.
+    unfinished: dict[Port, Rest] = {}  # Long deliveries, which ticks carry on.
     cause: int = 0  # The record that is being acted on.
     lone_cause: tuple[int] = (0,)  # Shared by all the work that one list gives rise to.
     records: list[Record] = []
@@ -186,7 +186,7 @@ class Kernel(msgspec.Struct, eq=False):
 
     def _on_ticked(self, fact: facts.Ticked) -> None:
         if port := self.next_delivery():
-            self.unfinished.pop(port)()
+            port.spread(*self.unfinished.pop(port))
 
     def _on_turn_ended(self, fact: facts.TurnEnded) -> None:
         if self.supervision:

@@ -7,7 +7,6 @@ Nothing is ever dropped. What does not pass leaves a tombstone, so that no pairi
 from __future__ import annotations
 
 import heapq
-from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
 
 AT_ONCE = 2000  # Elements of a list that are delivered for one fact. The rest wait, so that the host can breathe.
 MAX_AHEAD = 10_000  # They also wait while this much is queued, which bounds what a stop has to cancel in one go.
+
+Rest = tuple[Item, list[Ref], int]  # A list, its elements, and the first that is still to be delivered.
 
 
 def in_order(items: dict[str, Item], shape: Shape) -> list[Item]:
@@ -98,7 +99,7 @@ class Port(msgspec.Struct, eq=False):
             end = self._choose(end)
             if end.status == "completed" and (values := self.node.split(end.value)) is not None:
                 self.announce(len(values))
-                self._spread(end, values, 0)
+                self.spread(end, values, 0)
                 return
             if end.status == "completed":
                 self._not_a_list(end)
@@ -141,14 +142,19 @@ class Port(msgspec.Struct, eq=False):
         elif self.edge.ordered:
             self._resequence(item.key, None)
 
-    def _spread(self, whole: Item, values: list[Ref], start: int) -> None:
+    def spread(self, whole: Item, values: list[Ref], start: int) -> None:
         """Deliver a single-valued source's list. A new generation needs all at once, to see what it can reuse."""
         stop = len(values) if self.node.generation else min(start + AT_ONCE, len(values))
         self._pass_elements(whole, values, range(start, stop))
         if stop == len(values):
             self.cut(whole)
         elif self.live:
-            self.node.kernel.unfinished[self] = partial(self._spread, whole, values, stop)
+            self.node.kernel.unfinished[self] = (whole, values, stop)
+
+    def undelivered(self) -> list[Key]:
+        """The keys of a long list's items that have yet to come."""
+        whole, values, start = self.node.kernel.unfinished[self]
+        return whole.key.children(len(values), range(start, len(values)))
 
     def _pass_elements(self, item: Item, values: list[Ref], indexes: range) -> None:
         plain = self.edge.key is None and self.edge.when is None and not self.edge.ordered

@@ -46,7 +46,10 @@ class Call:
         self.parameters = [each for each in others if each.kind in (*_POSITIONAL, each.VAR_POSITIONAL)]
         self.types = [types[each.name] for each in self.parameters]
         self.unfilled = [each.name for each in others if each.kind is each.KEYWORD_ONLY and each.default is each.empty]
+        self.required = sum(each.kind in _POSITIONAL and each.default is each.empty for each in others)
         self.returns = resolve(signature.return_annotation)
+        if inspect.isclass(inner):  # Its signature is that of `__init__`.
+            self.returns = inner if schema_of(inner) else Any
 
     @cached_property
     def decoders(self) -> list[Callable[[Ref, Fetch], Any]]:
@@ -67,6 +70,8 @@ class Call:
 
     def decode(self, arguments: Sequence[Ref], fetch: Fetch) -> list[Any]:
         decoders, values = self.decoders, []
+        if len(arguments) < self.required:
+            raise BadValue(f"{self.name} takes {self.required} input(s), but gets {len(arguments)}")
         for index, argument in enumerate(arguments):
             place = min(index, len(decoders) - 1)
             if place < 0 or (place < index and self.parameters[place].kind in _POSITIONAL):
@@ -202,9 +207,10 @@ class Agent(Generic[P, R]):
             requires_gate=self.requires_gate,
             reconciles=self._reconcile is not None,
             unpriced=self.unpriced,
+            free=not (call.wants_context or (self.reconcile and self.reconcile.wants_context)),
             description=self.description,
             parameters=tuple(map(schema_of, call.types)),
-            required=sum(each.default is each.empty for each in positional),
+            required=call.required,
             variadic=len(positional) < len(call.parameters),
             returns=schema_of(call.returns),
         )

@@ -54,7 +54,7 @@ class OperatorControl(Control):
 
 
 class WorkControl(OperatorControl):
-    key: str | None = None
+    key: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """One item; by default, all of the operator's work."""
 
 
@@ -277,8 +277,10 @@ AnyControl = Annotated[
     Field(discriminator="type"),
 ]
 
+MAX_BATCH = 1000
+
 
 @cache
 def batch_adapter() -> TypeAdapter[list[AnyControl]]:
     """Validates a batch of controls, and gives their JSON Schema."""
-    return TypeAdapter(Annotated[list[AnyControl], Field(min_length=1, max_length=1000)])
+    return TypeAdapter(Annotated[list[AnyControl], Field(min_length=1, max_length=MAX_BATCH)])

@@ -14,6 +14,7 @@ class AgentGrant(msgspec.Struct, frozen=True, omit_defaults=True):
     requires_gate: bool = False
     reconciles: bool = False  # It has a function that finds out how an unknown outcome went.
     unpriced: bool = False  # It spends money that it cannot report.
+    free: bool = False  # It takes no context, so it can report no usage.
     description: str = ""
     parameters: tuple[dict[str, Any] | None, ...] = ()  # Positional, without the context.
     required: int = 0  # How many of them have no default.

@@ -98,7 +98,7 @@ def test_functions_of_one_name_are_told_apart():
     for name, agent in zip("abcdefg", agents, strict=True):
         g.task(name, agent)
     names = [spec.agent for spec in g.plan().operators]
-    assert names == ["<lambda>", "<lambda>@b", "work", "work@d", "work", "__repr__", "__repr__"]
+    assert names == ["<lambda>@a", "<lambda>@b", "work@c", "work@d", "work@c", "__repr__", "__repr__"]
     assert [g.agents[name] for name in names] == agents
 
 
@@ -117,7 +117,7 @@ def test_nested_graphs_are_flattened_with_their_code():
     score = topology.operators["mid/in/score"]
     assert topology.output == "mid/in/some"
     assert (score.groups[-1], score.on_failure, score.inputs[0].origin) == ("stage/mid/in", "partial", "source.items")
-    assert g.agents[score.spec.agent] is inner.agents["<lambda>"]
+    assert g.agents[score.spec.agent] is inner.agents["<lambda>@score"]
     assert score.returns["required"] == ["score"]
     assert (g.types, g.kinds) == ({"mid/in/score": Finding}, {"sample": Sample})
 

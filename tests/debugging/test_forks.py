@@ -156,10 +156,12 @@ async def test_forks_of_forks_and_of_a_run_that_ended_at_once(db):
 
 @virtual_time
 async def test_a_changed_plan_keeps_the_runs_own_revisions(db, read):
+    sleep = sleeper(5)
+
     def graph(*names):
         g = sg.Graph("grown")
         for name in names:
-            g.task(name, sleeper(5))
+            g.task(name, sleep)
         return g
 
     async with sg.Host(db) as host:
@@ -187,6 +189,31 @@ async def test_an_effect_is_repeated_only_with_consent(db, changes):
         await held.control(sg.AnswerGate(gate=gate.data["gate"], decision="approve"))
         assert (await held.result(), len(paid)) == ("paid", 2)
     assert (await fork(db, payment(paid), repeat_effects=True, **changes), len(paid)) == ("paid", 3)
+
+
+@pytest.mark.parametrize("relative", ["sibling", "cousin", "deleted root"])
+@virtual_time
+async def test_a_fork_does_not_repeat_the_effect_of_another(db, relative):
+    paid = []
+    async with sg.Host(db) as host:
+        await (await host.start(payment(paid), "book", id="r")).control(sg.Stop())
+        await (await host.fork("r", id="stopped", graph=payment(paid))).control(sg.Stop())
+        assert await (await host.fork("r", graph=payment(paid))).result() == "paid"
+        if relative == "deleted root":
+            await host.delete("r")
+        again = await host.fork("r" if relative == "sibling" else "stopped", graph=payment(paid))
+        assert ((await until(again, "GateOpened")).data["topic"], paid) == ("repeat", [["order", "book"]])
+        assert len(await host.runs(labels={"fork_of": "r"})) == 3
+
+
+@virtual_time
+async def test_forks_of_an_earlier_run_of_the_same_id_are_no_relatives(db):
+    paid = []
+    async with sg.Host(db) as host:
+        for _ in range(2):
+            await (await host.start(payment(paid), "book", id="r")).control(sg.Stop())
+            assert await (await host.fork("r", graph=payment(paid))).result() == "paid"
+            await host.delete("r")
 
 
 @virtual_time

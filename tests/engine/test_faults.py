@@ -157,6 +157,6 @@ async def test_a_stored_value_that_no_longer_fits_parks_the_run(db):
 
     async with sg.Host(db, shutdown_grace=0) as host:
         await under_way(host, deployed(str), "text")
-    with pytest.raises(sg.RunSuspended, match="no longer fits parameter 'value'"):
+    with pytest.raises(sg.RunSuspended, match="no longer fits its agent: parameter 'value'"):
         await result_of(db, deployed(int), "text")
     assert await result_of(db, deployed(str), "text") == "text"

@@ -56,3 +56,20 @@ async def test_the_rest_arrives_after_a_restart(db):
         await until(await host.start(graph("work"), LONG, id="r"), "OperatorStarted")
     async with sg.Host(db, agents={"work": echo}) as host:
         assert await (await host.start(graph("work"), LONG, id="r")).result() == len(LONG)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "max_failures"])
+@virtual_time
+async def test_a_map_that_ends_early_leaves_an_outcome_for_every_item(db, ending):
+    async def work(value):
+        if ending == "cancel":
+            await forever()
+        raise ValueError(value)
+
+    g = sg.Graph("cut short")
+    g.output = g.all_settled("all", g.map("each", work, g.input.items, max_failures=1))
+    async with sg.Host(db) as host:
+        run = await host.start(g, LONG)
+        if ending == "cancel":
+            await run.control(sg.CancelOperator(operator="each"))
+        assert [outcome.key for outcome in await run.result()] == [str(index) for index in LONG]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import dataclass
 
 import pytest
 from engine.common import chain, echo, single
@@ -119,3 +120,25 @@ async def test_all_that_a_host_gives_turns_into_json(db):
     assert whole == snapshot.as_json() and gates == whole["gates"]
     assert log == [record.as_json() for record in records]
     assert (answer["applied"], made[0]["status"], infos[0]["id"]) == (True, "completed", "r")
+
+
+@dataclass
+class Row:
+    number: int
+
+
+async def test_a_class_is_an_agent_that_gives_its_instances(db):
+    g = sg.Graph("rows")
+    g.output = g.map("row", Row, g.map("number", int, g.input.items))
+    async with sg.Host(db) as host:
+        assert await (await host.start(g, ["1"])).result() == [Row(1)]
+
+
+async def test_a_control_takes_a_number_as_a_key_and_says_how_long_a_batch_may_be(db):
+    g = sg.Graph("asked")
+    g.output = g.gate("ask", g.input.items)
+    async with sg.Host(db) as host:
+        run = await host.start(g, ["a", "b"])
+        assert (await run.control({"type": "cancel_operator", "operator": "ask", "key": 1})).applied
+        for batch in ([], [sg.Stop()] * 1001):
+            assert "1 to 1,000 controls" in (await run.control(batch)).reason

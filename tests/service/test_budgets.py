@@ -1,6 +1,7 @@
 """Budgets of runs, groups and operators: reserved before a start, settled from usage."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from service.parts import Gauge, answer, failure_of, fan, items, waits
@@ -335,3 +336,34 @@ async def test_a_large_reservation_is_not_starved_by_small_ones(db):
     async with sg.Host(db) as host:
         await (await host.start(g, items(200), budget={"tokens": 1000})).result()
     assert large.starts[0] < 10
+
+
+@pytest.mark.parametrize("unit", USAGE)
+@virtual_time
+async def test_a_function_that_cannot_report_usage_runs_wide_and_on_a_spent_budget(db, unit):
+    async def wait(value):
+        await asyncio.sleep(1)
+        return value
+
+    g = sg.Graph("exact")
+    paid = g.map("paid", Gauge().agent(**USAGE), g.input.items, reserve={unit: USAGE[unit]})
+    g.output = g.map("free", wait, g.task("list", list, paid).items)
+    async with sg.Host(db) as host:
+        run = await host.start(g, items(5), budget={unit: 5 * USAGE[unit]})
+        assert await run.result() == items(5)
+        assert len({record.time for record in await all_records(run, "OperatorStarted", "free")}) == 1
+
+
+@virtual_time
+async def test_the_partials_of_one_function_do_not_all_try_their_luck_at_once(db):
+    async def call(ctx, topic):
+        await asyncio.sleep(1)
+        await ctx.usage(tokens=100)
+
+    g = sg.Graph("partials")
+    for topic in range(30):
+        g.task(f"task{topic}", partial(call, topic=topic))
+    async with sg.Host(db) as host:
+        run = await host.start(g, budget={"tokens": 550})
+        assert (await failure_of(run)).status == "budget_exhausted"
+        assert ((await run.snapshot()).usage.tokens, now()) == (500, pytest.approx(2))

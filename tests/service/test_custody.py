@@ -286,3 +286,43 @@ async def test_a_mistyped_status_or_id_is_an_error_and_not_an_empty_answer(db):
             await host.runs(status="runing")
         with pytest.raises(sg.BadValue, match="id"):
             await host.get(None)
+
+
+def panel(*names, shape="closure"):
+    def judge(name):
+        async def vote(value):
+            return name
+
+        return vote if shape == "closure" else lambda value: name
+
+    g = sg.Graph("panel")
+    asked = g.gate("ask", g.input)
+    g.output = g.all_settled("votes", *(g.task(name, judge(name), asked) for name in names))
+    return g
+
+
+@pytest.mark.parametrize("shape", ["closure", "lambda"])
+@pytest.mark.parametrize("deployed", [["new", "strict", "mild"], ["mild", "strict"], ["mild"]])
+async def test_no_deploy_gives_an_operator_the_function_of_its_namesake(db, shape, deployed):
+    old, new = panel("strict", "mild", shape=shape), panel(*deployed, shape=shape)
+    async with sg.Host(db) as host:
+        await until(await host.start(old, id="r"), "GateOpened")
+    async with sg.Host(db, graphs=[new] if "strict" in deployed else [old, new]) as host:
+        assert [vote.value for vote in await approved(await host.get("r"))] == ["strict", "mild"]
+
+
+@pytest.mark.parametrize("effect", ["none", "external"])
+async def test_a_function_that_now_needs_more_inputs_parks_its_run(db, effect):
+    def version(agent, inputs):
+        g = sg.Graph("gated")
+        g.output = g.task("pay", agent, *[g.gate("ask", g.input)] * inputs, effect=effect)
+        return g
+
+    old, new = version(lambda a: a, 1), version(lambda a, b: a, 2)
+    async with sg.Host(db) as host:
+        await until(await host.start(old, "paid", id="r"), "GateOpened")
+    async with sg.Host(db, graphs=[new]) as host:
+        with pytest.raises(sg.RunSuspended, match="takes 2 input"):
+            await approved(await host.get("r"))
+    async with sg.Host(db, graphs=[old]) as host:
+        assert await (await host.get("r")).result() == "paid"
