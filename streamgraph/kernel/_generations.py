@@ -29,11 +29,14 @@ class History:
         self._by_key: dict[tuple[str, int], Work] = {}
         self._by_inputs: dict[tuple[int, int, tuple[Ref, ...]], list[Work]] = {}
         self._open: list[Work] = []
+        self._acted: dict[tuple[str, int], list[Work]] = {}  # By key, all that had effects, whatever came after.
 
     def park(self, works: list[Work]) -> None:
         for work in works:
             work.parked = True
             self._by_key[work.key.text, work.step] = work
+            if work.effects:
+                self._acted.setdefault((work.key.text, work.step), []).append(work)
             self._by_inputs.setdefault((work.agent, work.step, work.arguments), []).append(work)
         self._open = list(dict.fromkeys(work for work in [*self._open, *works] if work.open))
 
@@ -61,7 +64,9 @@ class History:
             _work.withdraw(self._node, previous)
         donor = (None if previous and previous.invalid else previous) if same else self._moved(work)
         if donor is None:
-            return work, (previous.effects if previous else ()) or effects_with_same_inputs(self._node, work)
+            acted = [*self._acted.get((work.key.text, work.step), ()), *([previous] if previous else ())]
+            effects = next((each.effects for each in reversed(acted) if each.effects), ())
+            return work, effects or effects_with_same_inputs(self._node, work)
         donor.parked = False  # One result serves one item: two equal payments are still two.
         work.result, work.messages, work.checkpoint = donor.result, donor.messages, donor.checkpoint
         work.generation, work.attempts, work.runtime_id = donor.generation, donor.attempts, donor.runtime_id

@@ -133,6 +133,8 @@ class Audit:
     def _on_OperatorStarted(self, record: Record, data: dict[str, Any]) -> None:
         name = record.operator
         self._running.add(record.position)
+        if record.attempt == 1:  # New work, though an older generation's may have failed under the same key.
+            self._retries.pop((name, record.key, data.get("step", 0)), None)
         if bool(self.specs[name].get("finalizer")) != self.closing:
             raise LawBroken(CLOSING, f"{name} has started")
         if not self.closing:

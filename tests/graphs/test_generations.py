@@ -131,6 +131,22 @@ async def test_an_effect_is_repeated_only_with_consent(db, effect, decision, pay
 
 
 @virtual_time
+async def test_an_effect_is_remembered_past_a_generation_that_reused_a_harmless_result(db):
+    async def pay(ctx, amount):
+        if amount != 5 or paid:
+            await ctx.commit_effect("payment")
+            paid.append(amount)
+
+    g, paid = held_open(), []
+    g.output = g.task("pay", pay, g.input)
+    async with running(db, g, 5) as run:
+        for control in sg.ReplaceInput(value=6), sg.ReplaceInput(value=5), sg.InvalidateResult(operator="pay"):
+            await later(run)
+            await apply(run, control)
+        assert ((await answer(run, "reject")).topic, paid) == ("repeat", [6])
+
+
+@virtual_time
 async def test_going_back_to_an_earlier_input_reuses_its_effect(db):
     g, paid = held_open(), []
     g.output = g.task("pay", noting(paid, effect="external"), g.input)
