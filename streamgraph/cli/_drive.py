@@ -141,7 +141,10 @@ class Follower:
         result = asyncio.ensure_future(run.result())
         while not (result.done() or self.interruption):
             began = time.monotonic()
-            show(await run.snapshot())
+            reading: asyncio.Future[Any] = asyncio.ensure_future(run.snapshot())  # It waits while the store is away.
+            await asyncio.wait([reading, self._interrupted], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.cancel():
+                show(reading.result())
             pause = min(max(POLL_SECONDS, (time.monotonic() - began) / POLL_SHARE), LONGEST_POLL_SECONDS)
             await asyncio.wait([result, self._interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         if result.cancel():

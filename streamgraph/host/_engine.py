@@ -119,8 +119,11 @@ class Engine:
                 if not future.done():
                     future.set_result(None)
 
+    def awaited_remotely(self) -> set[str]:
+        return {run for run, _ in self._news if run not in self.coordinators}
+
     def announce_remote(self) -> None:
-        for run in [run for run, _ in self._news if run not in self.coordinators]:
+        for run in self.awaited_remotely():
             self.announce(run)
 
     def _stop_listening(self, topic: tuple[str, bool], future: asyncio.Future[None]) -> None:

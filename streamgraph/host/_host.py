@@ -18,6 +18,7 @@ from streamgraph.host._engine import Engine, logger
 from streamgraph.host._forking import ForkOptions, changes_of
 from streamgraph.host._leases import Leases
 from streamgraph.host._leaving import CLEANUP_SECONDS, let_work_finish, suspend_all
+from streamgraph.host._lookout import Lookout
 from streamgraph.host._program import Program, Programs, Source, check_same_start, plan_of
 from streamgraph.host._run import Run
 from streamgraph.host._storage import Storage
@@ -100,6 +101,7 @@ class Host:
             await storage.open(self._on_change)
             self._leases = Leases(engine, executes=self._executes)
             self._custody = Custody(engine, self._leases, self._programs.graphs, self._handle, executes=self._executes)
+            self._lookout = Lookout(engine)
             engine.after_cycle = self._leases.check
             self._entered = engine
             await self._leases.exchange()
@@ -215,10 +217,7 @@ class Host:
         check_details(owner, labels, None, None)
         check_choice("a run's status", status or "running", STATUSES)
         filters: dict[str, Any] = {"status": status, "owner": owner, "labels": labels, "archived": archived}
-        if ended_before is None:
-            return await self._engine.storage.read(lambda store: store.runs(**filters, limit=limit))
-        found = await self._engine.storage.read(lambda store: store.runs(**filters))
-        return [info for info in found if info.ended is not None and info.ended < ended_before][:limit]
+        return await self._engine.storage.read(lambda it: it.runs(**filters, ended_before=ended_before, limit=limit))
 
     def set_limits(self, changes: Mapping[str, object]) -> None:
         """Change some limits from now on. Running work keeps what it holds."""
@@ -324,7 +323,7 @@ class Host:
         if engine := self._entered:
             if departure:
                 engine.spawn(self._sweep(engine))
-            engine.announce_remote()
+            self._lookout.look()
             self._leases.refresh()
             self._custody.look()
             if engine.coordinators:

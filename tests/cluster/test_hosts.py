@@ -89,6 +89,20 @@ async def test_orphans_are_adopted_together_and_a_damaged_one_hinders_no_other(s
     assert sum(b"COMMIT" in data for _, data in relay.requests) < 50
 
 
+async def test_waiters_do_not_each_ask_when_another_run_changes(server, schema, url, relay):
+    async with sg.Host(url) as worker, sg.Host(server.url(relay.port, schema=schema), execute=False) as watcher:
+        g = gated()
+        runs = await asyncio.gather(*(worker.start(g, n) for n in range(50)))
+        results = [asyncio.ensure_future((await watcher.get(run.id)).result()) for run in runs]
+        for run, result in zip(runs[:10], results, strict=False):
+            await approve(run)
+            await result
+        # To get its handle, to begin to wait, and at the first look.
+        assert sum(runs[-1].id.encode() in data and runs[-2].id.encode() not in data for _, data in relay.requests) <= 3
+        for result in results:
+            result.cancel()
+
+
 async def test_a_host_that_is_left_hands_over_idle_runs_while_its_work_drains(url):
     release = asyncio.Event()
 
