@@ -77,7 +77,8 @@ class Coordinator:
         return self.engine.now() + self._offset
 
     def fetch(self, digest: bytes) -> bytes:
-        blob = self.blobs.get(digest) or (self._sealed and self._sealed[1].get(digest))
+        """From any thread."""
+        blob = self.blobs.get(digest) or ((sealed := self._sealed) and sealed[1].get(digest))
         return blob or self.engine.storage.fetch(digest)
 
     def apply(self, fact: facts.Fact, not_before: float = 0.0) -> None:

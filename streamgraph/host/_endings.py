@@ -34,19 +34,28 @@ class Unready(Exception):
 def encoded_result(
     value: object, attempt: Attempt, agent: Agent[..., Any], schema: Check | None, fetch: Fetch
 ) -> bytes:
-    """A result unlocks nothing until it fits its agent's annotation and its operator's schema."""
     node = attempt.node
     if value is None and (attempt.work.required or node.admitted.branch) and _is_missed(attempt, agent, schema, fetch):
         raise Rejected("delegation_output_missing", f"{agent.__name__} returned nothing, where its result is required")
     try:
-        data = encode(value)
+        return encode(value)
+    except BadValue as error:
+        raise _invalid(agent, error) from None
+
+
+def check_result(data: bytes, attempt: Attempt, agent: Agent[..., Any], schema: Check | None, fetch: Fetch) -> None:
+    """A result unlocks nothing until it fits its agent's annotation and its operator's schema."""
+    try:
         if check := agent.call.check_result:
             check(data, fetch)
-        if schema and attempt.work.agent == node.agent_count - 1:
+        if schema and attempt.work.agent == attempt.node.agent_count - 1:
             schema(data, fetch)
     except BadValue as error:
-        raise Rejected("invalid_output", f"the result of {agent.__name__}: {error}") from None
-    return data
+        raise _invalid(agent, error) from None
+
+
+def _invalid(agent: Agent[..., Any], error: BadValue) -> Rejected:
+    return Rejected("invalid_output", f"the result of {agent.__name__}: {error}")
 
 
 def _is_missed(attempt: Attempt, agent: Agent[..., Any], schema: Check | None, fetch: Fetch) -> bool:

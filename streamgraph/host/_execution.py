@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from streamgraph.host import _endings
 from streamgraph.host._watch import Watch
 from streamgraph.kernel import Attempt
-from streamgraph.runtimes import Agent, BlockingContext, Context
-from streamgraph.values import Ref, decoder, encode, record_of, stow
+from streamgraph.runtimes import Agent, BlockingContext, Call, Context
+from streamgraph.values import BULKY_BYTES, Ref, decoder, encode, is_bulky, record_of, stow
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.errors import (
     BadValue,
@@ -182,22 +182,23 @@ class Execution:
 
     async def _call(self) -> bytes:
         attempt, agent, spec = self.attempt, self._agent, self._seat.spec
-        if self._coordinator.engine.storage.remote:
-            await self._fetch_ahead()
-        if self.interrupted or attempt.fenced:
-            raise _endings.Rejected("cancelled", "it was cancelled before it began", called=False)
+        storage = self._coordinator.engine.storage
         call = agent.reconcile if attempt.reconciling else agent.call
         if call is None:
             raise _endings.Rejected("no_reconcile", f"{agent.__name__} no longer has a reconcile function")
         try:
-            arguments = call.decode(attempt.work.arguments, self.fetch)
-            for index, annotation in self._seat.outcome_types.items():
-                if call.types[min(index, len(call.types) - 1)] in (Any, list):
-                    arguments[index] = decoder(annotation)(attempt.work.arguments[index], self.fetch)
+            if storage.remote:
+                await self._fetch_ahead()
+            bulky = is_bulky(attempt.work.arguments, self.fetch)
+            arguments = await self._on_thread(self._decode, call) if bulky else self._decode(call)
         except BadValue as error:
             raise _endings.undecodable(error, attempt, agent) from None
         except StoreError as error:
             raise _endings.Unready(f"an input of {spec.name!r} cannot be read: {error}") from None
+        if storage.remote:  # A host that was frozen past its lease has dropped its runs by the time this returns.
+            await storage.assured()
+        if self.interrupted or attempt.fenced:
+            raise _endings.Rejected("cancelled", "it was cancelled before it began", called=False)
         if call.wants_context:
             arguments.insert(0, Context(self) if call.is_async else BlockingContext(self))
         if agent.effect == "external" and not attempt.external and not attempt.reconciling:
@@ -205,11 +206,7 @@ class Execution:
         if spec.timeout or spec.idle_timeout:
             self._watch = Watch(self.loop, spec.timeout, spec.idle_timeout, self._time_out)
         try:
-            if call.is_async:
-                value = call.function(*arguments)
-            else:
-                threads = self._coordinator.engine.threads
-                value = await threads.call(contextvars.copy_context().run, call.function, *arguments)
+            value = call.function(*arguments) if call.is_async else await self._on_thread(call.function, *arguments)
             if call.is_async or inspect.isawaitable(value):
                 self.cancellable = True
                 if self.interrupted:
@@ -219,22 +216,33 @@ class Execution:
             self.cancellable = False
             if self._watch:
                 self._watch.pause()
-        return _endings.encoded_result(value, attempt, agent, self._seat.check_output, self.fetch)
+        # Encoded here and now, since other tasks may go on to change it.
+        schema = self._seat.check_output
+        data = _endings.encoded_result(value, attempt, agent, schema, self.fetch)
+        if len(data) < BULKY_BYTES:
+            _endings.check_result(data, attempt, agent, schema, self.fetch)
+        else:
+            await self._on_thread(_endings.check_result, data, attempt, agent, schema, self.fetch)
+        return data
+
+    def _decode(self, call: Call) -> list[Any]:
+        stored = self.attempt.work.arguments
+        arguments = call.decode(stored, self.fetch)
+        for index, annotation in self._seat.outcome_types.items():
+            if call.types[min(index, len(call.types) - 1)] in (Any, list):
+                arguments[index] = decoder(annotation)(stored[index], self.fetch)
+        return arguments
+
+    def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return self._coordinator.engine.threads.call(contextvars.copy_context().run, function, *arguments)
 
     async def _fetch_ahead(self) -> None:
-        """Get all that will be read without `await`, then make sure that this host may still act.
-
-        One that was frozen past its lease has dropped its runs by the time this returns.
-        """
+        """Get all that will be read without `await`."""
         storage, work, spec = self._coordinator.engine.storage, self.attempt.work, self._seat.spec
         refs = [*work.arguments, *(work.journal or ()), *(each.value for each in (work.messages or {}).values())]
         refs += [work.checkpoint.value] if work.checkpoint else []
         refs += [self._coordinator.kernel.start.context] if spec.context else []
-        try:
-            self.fetch = await storage.prefetch(refs, self._coordinator.fetch)
-        except StoreError as error:
-            raise _endings.Unready(f"an input of {spec.name!r} cannot be read: {error}") from None
-        await storage.assured()
+        self.fetch = await storage.prefetch(refs, self._coordinator.fetch)
 
     def _finish(self, fact: facts.Succeeded | facts.Failed | facts.Lost) -> None:
         coordinator, seat, usage = self._coordinator, self._seat, self.attempt.usage

@@ -50,7 +50,7 @@ class Programs:
     async def prepared(
         self, engine: Engine, source: Source, budget: object, context: tuple[str, ...], author: Literal["user", "model"]
     ) -> "Program":
-        plan = plan_of(source)
+        plan = await engine.threads.call(plan_of, source) if isinstance(source, str | os.PathLike) else plan_of(source)
         try:
             terms = None if budget is None else Budget.model_validate(budget).as_data()
         except ValidationError as error:

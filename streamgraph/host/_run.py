@@ -17,7 +17,7 @@ from streamgraph.host._catalog import Annotations, Catalog
 from streamgraph.host._engine import Engine
 from streamgraph.log import RunInfo, Store
 from streamgraph.projections import RecordView, RunProjection, Snapshot, outcome_of, read_records, result_of
-from streamgraph.values import NOTHING, decoder, storable
+from streamgraph.values import NOTHING, decoder, is_bulky, storable
 from streamgraph.vocabulary.errors import BadValue, RunImported, RunSuspended, StreamgraphError
 from streamgraph.vocabulary.outcomes import Actor, Delta, Outcome, Receipt
 from streamgraph.vocabulary.records import TERMINAL_RECORDS, Record, decode_records
@@ -58,7 +58,9 @@ class Run(Generic[T]):
             annotation = (annotations or await self._current_annotations()).of(results[0])
         decode = decoder(list[annotation] if data.get("many") else annotation)
         fetch = await self._engine.storage.prefetch([ending.value])
-        return cast(T, result_of(ending, lambda ref: None if ref == NOTHING else decode(ref, fetch)))
+        read = partial(result_of, ending, lambda ref: None if ref == NOTHING else decode(ref, fetch))
+        bulky = is_bulky([ending.value or NOTHING], fetch)
+        return cast(T, await self._engine.storage.read(lambda _: read()) if bulky else read())
 
     async def snapshot(self) -> Snapshot:
         return await self._project(RunProjection.snapshot)

@@ -7,18 +7,33 @@ a caller that holds blobs passes a `Fetch`.
 
 from streamgraph.values._decode import decoder, schema_of
 from streamgraph.values._encode import encode
-from streamgraph.values._refs import NOTHING, Fetch, Ref, list_of, pick, plain, pointers, record_of, split, stow
+from streamgraph.values._refs import (
+    BULKY_BYTES,
+    NOTHING,
+    Fetch,
+    Ref,
+    is_bulky,
+    list_of,
+    pick,
+    plain,
+    pointers,
+    record_of,
+    split,
+    stow,
+)
 from streamgraph.values._schemas import item_schema, schema_at, schemas_clash
 from streamgraph.values._validation import schema_problem, validator
 from streamgraph.values._views import fingerprint, jsonable, storable
 
 __all__ = [
+    "BULKY_BYTES",
     "NOTHING",
     "Fetch",
     "Ref",
     "decoder",
     "encode",
     "fingerprint",
+    "is_bulky",
     "item_schema",
     "jsonable",
     "list_of",

@@ -21,6 +21,7 @@ Fetch = Callable[[bytes], bytes]
 
 NOTHING: Ref = encode(None)
 INLINE_BYTES = 256
+BULKY_BYTES = 256 << 10
 
 _EXT8 = 0xC7
 _POINTER_HEAD = bytes([_EXT8, sha256().digest_size, POINTER])
@@ -60,6 +61,17 @@ def follow(ref: Ref, fetch: Fetch) -> bytes:
     while ref[0] == _EXT8 and ref.startswith(_POINTER_HEAD):
         ref = fetch(ref[len(_POINTER_HEAD) :])
     return ref
+
+
+def is_bulky(refs: Sequence[Ref], fetch: Fetch) -> bool:
+    """Whether decoding these may take too long for an event loop. What they point to beyond one step is not read."""
+    size = 0
+    for ref in refs:
+        data = follow(ref, fetch) if ref[0] == _EXT8 else ref
+        size += len(data)
+        if len(data) > INLINE_BYTES and size < BULKY_BYTES:
+            size += data.count(_POINTER_HEAD) * 4 * INLINE_BYTES
+    return size >= BULKY_BYTES
 
 
 def plain(ref: Ref, fetch: Fetch) -> Any:

@@ -6,8 +6,10 @@ import dataclasses
 import enum
 import functools
 import sys
+import threading
 from datetime import datetime
 from decimal import Decimal
+from typing import ClassVar
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -186,3 +188,36 @@ async def test_an_annotation_that_means_nothing_is_ignored(db, agent):
 async def test_a_parameter_that_nothing_can_fill_is_named(db):
     with pytest.raises(sg.StreamgraphError, match="client"):
         await result_of(db, single(needs_a_keyword))
+
+
+class Noted(pydantic.BaseModel):
+    """Each is told on which thread it was made from stored data."""
+
+    text: str
+    threads: ClassVar[set[int]] = set()
+
+    def model_post_init(self, context):
+        self.threads.add(threading.get_ident())
+
+
+@pytest.mark.parametrize("fits", [True, False])
+async def test_a_large_value_is_checked_and_decoded_off_the_event_loop(db, fits):
+    rows = [{"text": "x" * 100}] * 3000 + ([] if fits else [{"text": None}])
+
+    async def make() -> list[Noted]:
+        return rows
+
+    async def keep(notes: list[Noted]) -> list[Noted]:
+        return notes
+
+    Noted.threads.clear()
+    g = sg.Graph("large")
+    g.output = g.task("keep", keep, g.task("make", make))
+    async with sg.Host(db) as host:
+        run = await host.start(g)
+        if fits:
+            assert len(await run.result()) == len(rows)
+        else:
+            with pytest.raises(sg.RunFailed, match=r"the result of make.*3000"):
+                await run.result()
+    assert Noted.threads and threading.get_ident() not in Noted.threads
