@@ -7,8 +7,9 @@ exactly is written as `{"$msgpack": BASE64}`.
 
 import math
 import os
+import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,16 @@ from streamgraph.log import Append, Frame, RunInfo, Store
 from streamgraph.projections import RunProjection
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._redaction import Redactor
+from streamgraph.values import Fetch, list_of, plain
 from streamgraph.vocabulary.errors import StreamgraphError
+from streamgraph.vocabulary.facts import Started, decode_inputs
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
 VERSION = 1
-_MARK = b'{"line":"streamgraph-export"'
+_MARK = re.compile(rb'"line": ?"streamgraph-export"')
+_BOM = b"\xef\xbb\xbf"
 _EXACT = "$msgpack"
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, OverflowError, RecursionError)
 
 
 class _Line(msgspec.Struct, tag_field="line"):
@@ -74,7 +79,7 @@ def is_export(path: str | os.PathLike[str]) -> bool:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
-        return _MARK in file.read(len(_MARK) + 3)  # After any byte order mark.
+        return bool(_MARK.search(file.readline(1 << 16)))
 
 
 def restore(store: Store, path: str | os.PathLike[str], id: str | None = None) -> str:
@@ -93,9 +98,13 @@ def restore(store: Store, path: str | os.PathLike[str], id: str | None = None) -
     appends[0].create, appends[0].blobs = fresh, blobs
     unfinished = "imported" if info.imported else "exported"
     appends[-1].status, appends[-1].ended = last.status if last.type == "RunEnded" else unfinished, last.time
-    if store.commit(appends) and [each.records for each in store.frames(id)] != [each.records for each in frames]:
+    if store.commit(appends) and _records_in(store.frames(id)) != _records_in(frames):
         raise StreamgraphError(f"the store already has another run {id!r}. Give this one a new id.")
     return id
+
+
+def _records_in(frames: Iterable[Frame]) -> list[list[Record]]:
+    return [decode_records(frame.records) for frame in frames]
 
 
 def _lines(store: Store, info: RunInfo, payloads: bool) -> Iterator[_Line]:
@@ -126,7 +135,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[RunInfo, list[Frame], dict[byte
     try:
         with open(path, "rb") as file:
             for number, text in enumerate(file, 1):  # noqa: B007
-                match _decode_line(text.removeprefix(b"\xef\xbb\xbf")):
+                match text.strip() and _decode_line(text.removeprefix(_BOM)):
                     case _Header(version=version) if version != VERSION:
                         raise ValueError(f"it has format {version}, and this streamgraph reads format {VERSION}")
                     case _Header(run=run):
@@ -142,15 +151,26 @@ def _read(path: str | os.PathLike[str]) -> tuple[RunInfo, list[Frame], dict[byte
                         records = []
                         for part in filter(None, (inputs, frame.records)):
                             list(payloads_of(part, blobs.__getitem__, known))
+                        if inputs:
+                            _check_inputs(frame, blobs.__getitem__)
                     case _End(count) if info and not records and count == projection.position > 0:
                         projection.snapshot()
                         return info, frames, blobs
         raise ValueError("it is cut short, or lines are missing")
     except OSError as error:
         raise StreamgraphError(f"cannot read {path}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError) as error:
+    except _MALFORMED as error:
         cause = "something that it refers to is missing" if isinstance(error, KeyError) else error
         raise StreamgraphError(f"{path}:{number}: {cause}. Nothing was imported; export the run again.") from None
+
+
+def _check_inputs(frame: Frame, fetch: Fetch) -> None:
+    """Replay trusts a frame whose checksum is good, and this one is about to get one."""
+    facts = [fact for _, fact in decode_inputs(frame.inputs).facts]
+    if frame.first == 1:
+        if not (facts and isinstance(started := facts[0], Started)):
+            raise ValueError("the run's start is missing")
+        plain(list_of([started.plan, started.grants]), fetch)
 
 
 def _record(fields: dict[str, Any], position: int) -> Record:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from base64 import b64decode
 
 import pytest
@@ -151,12 +152,17 @@ async def test_a_damaged_export_is_refused_by_line(db, read, tmp_path):
         (lines[:record_line] + lines[record_line + 1 :], "expected record 3"),
         ([line for line in lines if b'"line":"payload"' not in line], "missing"),
         ([lines[0].replace(b'"version":1', b'"version":9'), *lines[1:]], "format 9"),
+        ([line.replace(b'"position":1,', b'"position":1' + b"0" * 30 + b",") for line in lines], "serialize ints"),
+        ([re.sub(rb'"inputs":"[^"]*"}', b'"inputs":"kpCQ"}', line) for line in lines], "start is missing"),
+        ([re.sub(rb'"inputs":"[^"]*"}', b'"inputs":"kpEBkA=="}', line) for line in lines], "Expected `array`"),
     ]:
         path.write_bytes(b"".join(damaged))
         with pytest.raises(sg.StreamgraphError, match=message):
             restored(path)
     path.write_bytes(b"\xef\xbb\xbf" + b"".join(lines).replace(b"\n", b"\r\n"))
     assert read(db=restored(path)).result() == 10
+    path.write_text("\n  \n".join(json.dumps(json.loads(line), sort_keys=True) for line in lines))
+    assert is_export(path) and read(db=restored(path)).result() == 10
     read("other").export(path)
     with pytest.raises(sg.StreamgraphError, match="already has another run"):
         restored(path, "r")
