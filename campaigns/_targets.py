@@ -145,7 +145,7 @@ def rows(editor: Editor) -> Iterator[object]:
 
 
 def frames(editor: Editor) -> Iterator[object]:
-    """An export's records and inputs become frames with good checksums, so this is the way in for bad ones."""
+    """An export becomes frames that readers trust, so a changed one must be refused, or else be harmless."""
     lines = list(_exported(editor.number(6)))
     index = editor.number(len(lines))
     line = json.loads(lines[index])

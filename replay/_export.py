@@ -1,8 +1,8 @@
 """One run as self-contained JSONL, and back.
 
 The first line describes the run and the last counts its records, so a file that was cut short is noticed. Between
-them, for each commit, come its new payloads, its records, and its inputs to the kernel. Whatever JSON cannot hold
-exactly is written as `{"$msgpack": BASE64}`.
+them, for each commit, come its new payloads, its records, and its inputs to the kernel with a checksum. Whatever
+JSON cannot hold exactly is written as `{"$msgpack": BASE64}`.
 """
 
 import math
@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import msgspec
 from msgspec.structs import replace
@@ -21,9 +22,7 @@ from streamgraph.log import Append, Frame, RunInfo, Store
 from streamgraph.projections import RunProjection
 from streamgraph.replay._payloads import payloads_of
 from streamgraph.replay._redaction import Redactor
-from streamgraph.values import Fetch, list_of, plain
 from streamgraph.vocabulary.errors import StreamgraphError
-from streamgraph.vocabulary.facts import Started, decode_inputs
 from streamgraph.vocabulary.records import Record, decode_records, encode_records
 
 VERSION = 1
@@ -53,6 +52,7 @@ class _Record(_Line, tag="record"):
 
 class _Commit(_Line, tag="commit"):
     inputs: bytes
+    checksum: int
 
 
 class _End(_Line, tag="end"):
@@ -117,10 +117,12 @@ def _lines(store: Store, info: RunInfo, payloads: bool) -> Iterator[_Line]:
     for frame in store.frames(info.id):
         for part in filter(None, (frame.inputs, frame.records) if payloads else ()):
             yield from (_Payload(content) for _, content in payloads_of(part, store.blob, known))
+        rows = []
         for record in decode_records(frame.records):
             fields = msgspec.structs.asdict(redactor.redact(record) if redactor else record)
-            yield _Record({name: _as_json(value) for name, value in fields.items() if value is not None})
-        yield _Commit(frame.inputs if payloads else b"")
+            rows.append({name: _as_json(value) for name, value in fields.items() if value is not None})
+        yield from map(_Record, rows)
+        yield _Commit(inputs := frame.inputs if payloads else b"", _checksum(rows, inputs))
         count += frame.count
     yield _End(count)
 
@@ -128,6 +130,7 @@ def _lines(store: Store, info: RunInfo, payloads: bool) -> Iterator[_Line]:
 def _read(path: str | os.PathLike[str]) -> tuple[RunInfo, list[Frame], dict[bytes, bytes]]:
     frames: list[Frame] = []
     blobs: dict[bytes, bytes] = {}
+    rows: list[dict[str, Any]] = []
     records: list[Record] = []
     known: set[bytes] = set()
     projection = RunProjection("", blobs.__getitem__)  # What cannot be read must not get into the store.
@@ -143,16 +146,17 @@ def _read(path: str | os.PathLike[str]) -> tuple[RunInfo, list[Frame], dict[byte
                     case _Payload(content):
                         blobs[sha256(content).digest()] = content
                     case _Record(fields):
+                        rows.append(fields)
                         records.append(_record(fields, projection.position + 1))
                         projection.apply(records[-1:])
+                    case _Commit(inputs, checksum) if checksum != _checksum(rows, inputs):
+                        raise ValueError("this commit, or one of the records just before it, has been altered")
                     case _Commit(inputs):
                         first = projection.position - len(records) + 1
                         frames.append(frame := Frame(first, len(records), inputs, encode_records(records)))
-                        records = []
+                        rows, records = [], []
                         for part in filter(None, (inputs, frame.records)):
                             list(payloads_of(part, blobs.__getitem__, known))
-                        if inputs:
-                            _check_inputs(frame, blobs.__getitem__)
                     case _End(count) if info and not records and count == projection.position > 0:
                         projection.snapshot()
                         return info, frames, blobs
@@ -164,13 +168,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[RunInfo, list[Frame], dict[byte
         raise StreamgraphError(f"{path}:{number}: {cause}. Nothing was imported; export the run again.") from None
 
 
-def _check_inputs(frame: Frame, fetch: Fetch) -> None:
-    """Replay trusts a frame whose checksum is good, and this one is about to get one."""
-    facts = [fact for _, fact in decode_inputs(frame.inputs).facts]
-    if frame.first == 1:
-        if not (facts and isinstance(started := facts[0], Started)):
-            raise ValueError("the run's start is missing")
-        plain(list_of([started.plan, started.grants]), fetch)
+def _checksum(rows: list[dict[str, Any]], inputs: bytes) -> int:
+    """Readers trust a frame whose checksum in the store is good, so a change must be noticed before it gets one."""
+    return crc32(msgspec.json.encode(rows, order="sorted") + inputs)
 
 
 def _record(fields: dict[str, Any], position: int) -> Record:

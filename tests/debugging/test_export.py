@@ -153,8 +153,8 @@ async def test_a_damaged_export_is_refused_by_line(db, read, tmp_path):
         ([line for line in lines if b'"line":"payload"' not in line], "missing"),
         ([lines[0].replace(b'"version":1', b'"version":9'), *lines[1:]], "format 9"),
         ([line.replace(b'"position":1,', b'"position":1' + b"0" * 30 + b",") for line in lines], "serialize ints"),
-        ([re.sub(rb'"inputs":"[^"]*"}', b'"inputs":"kpCQ"}', line) for line in lines], "start is missing"),
-        ([re.sub(rb'"inputs":"[^"]*"}', b'"inputs":"kpEBkA=="}', line) for line in lines], "Expected `array`"),
+        ([re.sub(rb'"inputs":"[^"]*","checksum', b'"inputs":"kpCQ","checksum', line) for line in lines], "altered"),
+        ([line.replace(b'"attempt":1', b'"attempt":2') for line in lines], "altered"),
     ]:
         path.write_bytes(b"".join(damaged))
         with pytest.raises(sg.StreamgraphError, match=message):
