@@ -178,9 +178,11 @@ class Desk:
         return await self._host.runs(owner=self._owner, limit=limit) if self._open else []
 
     async def _unended(self, archived: bool | None) -> list[RunInfo]:
-        # Asked by owner too, a store would go through all the runs that the owner has ever had.
-        found = [await self._host.runs(status=status, archived=archived) for status in ("running", "closing")]
-        return [info for infos in found for info in infos if info.owner == self._owner]
+        return [
+            info
+            for status in ("running", "closing")
+            for info in await self._host.runs(owner=self._owner, status=status, archived=archived)
+        ]
 
     async def _adopt(self) -> None:
         """Take up its owner's runs that nobody coordinates, if there is a store yet."""

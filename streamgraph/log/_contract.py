@@ -136,10 +136,13 @@ class Store(ABC):
         labels: Mapping[str, str] | None = None,
         archived: bool | None = False,
         ended_before: float | None = None,
+        before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[RunInfo]:
         """List the runs that match every filter that is not `None`, newest first.
 
+        `before` is the `created` and `id` of a listed run, and gives the rest of the list at a cost that does not
+        depend on its place. If that run is gone, any that were created at the same instant are listed again.
         A run whose description fails its checksum is listed with the status "damaged".
         """
 

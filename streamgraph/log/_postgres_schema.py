@@ -19,6 +19,7 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_age ON runs (created);
 CREATE INDEX runs_by_status ON runs (status, created);
 CREATE INDEX runs_by_owner ON runs (owner, created) WHERE owner IS NOT NULL;
+CREATE INDEX runs_by_owner_and_status ON runs (owner, status, created) WHERE owner IS NOT NULL;
 CREATE INDEX runs_by_holder ON runs (graph, holder) WHERE holder IS NOT NULL;
 CREATE INDEX archived_runs ON runs (archived, created) WHERE archived;
 CREATE TABLE labels (name text COLLATE "C", value text COLLATE "C", run bigint, PRIMARY KEY (name, value, run));

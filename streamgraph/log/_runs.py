@@ -81,7 +81,12 @@ class Runs:
         )
 
     def matching(
-        self, columns: Mapping[str, object], labels: Mapping[str, str], ended_before: float | None, limit: int | None
+        self,
+        columns: Mapping[str, object],
+        labels: Mapping[str, str],
+        ended_before: float | None,
+        before: tuple[float, str] | None,
+        limit: int | None,
     ) -> list[RunInfo]:
         tests: list[tuple[str, tuple[object, ...]]] = [
             (f"{column} = ?", (value,)) for column, value in columns.items() if value is not None
@@ -90,6 +95,9 @@ class Runs:
             tests.append(("archived", ()))
         if ended_before is not None:  # When it ended is only in the cell, but that was after it was created.
             tests.append(("holder IS NULL AND created < ?", (ended_before,)))
+        if before is not None:
+            created, number = self._place(*before)
+            tests.append(("created <= ? AND (created < ? OR number < ?)", (created, created, number)))
         tests += self._label_tests(labels, narrowed=limit is not None or columns["owner"] is not None)
         query = f"SELECT id, cell FROM runs WHERE {' AND '.join(test for test, _ in tests) or 'TRUE'}"
         query += " ORDER BY created DESC, number DESC LIMIT ?"
@@ -105,6 +113,13 @@ class Runs:
             if len(infos) >= wanted or len(rows) < asked:
                 return infos[:wanted]
             asked *= 2
+
+    def _place(self, created: float, run: str) -> tuple[float, int]:
+        """Where a run was listed. Its id may since have gone to another, and a damaged one is listed as of time 0."""
+        for stored, number in self._db.rows("SELECT created, number FROM runs WHERE id = ?", run):
+            if created in (stored, 0):
+                return stored, number
+        return created, 1 << 62
 
     def _label_tests(self, labels: Mapping[str, str], *, narrowed: bool) -> list[tuple[str, tuple[object, ...]]]:
         """SQLite has no statistics to tell a label that finds its runs quickly from one that most runs have."""

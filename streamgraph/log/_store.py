@@ -63,10 +63,11 @@ class SqlStore(Store):
         labels: Mapping[str, str] | None = None,
         archived: bool | None = False,
         ended_before: float | None = None,
+        before: tuple[float, str] | None = None,
         limit: int | None = None,
     ) -> list[RunInfo]:
         columns = {"status": status, "owner": owner, "archived": archived}
-        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, ended_before, limit))
+        return self._without_dead_hosts(self._runs.matching(columns, labels or {}, ended_before, before, limit))
 
     def orphans(self, graphs: Collection[str]) -> list[RunInfo]:
         # The second look at the hosts spares the runs of one that arrived after the first.

@@ -59,14 +59,11 @@ class Library:
         self, window: Window, owner: str | None, status: str | None, labels: Mapping[str, str], archived: bool
     ) -> Page[Listing]:
         assert window.limit
-        depth = window.limit + 1
+        before = None if window.cursor is None else read_cursor(window.cursor, tuple[float, str])
         with open_store(self.db) as store:
-            while True:  # A store lists from the newest only.
-                newest = store.runs(status=status, owner=owner, labels=labels, archived=archived, limit=depth)
-                rest = _past(newest, window.cursor)
-                if len(rest) > window.limit or len(newest) < depth:
-                    break
-                depth *= 4
+            rest = store.runs(
+                status=status, owner=owner, labels=labels, archived=archived, before=before, limit=window.limit + 1
+            )
         shown = rest[: window.limit]
         return Page(items=list(map(listing_of, shown)), total=None, next=_cursor(shown, rest))
 

@@ -175,6 +175,24 @@ def test_runs_are_filtered_and_newest_first(store):
     assert [ids(store.runs(archived=which)) for which in (False, True, None)] == [["c", "b"], ["a"], ["c", "b", "a"]]
 
 
+def test_a_list_goes_on_from_any_run_in_it(store):
+    for id, created in zip("eadbc", [1, 2, 2, 2, 3], strict=True):
+        store.commit([start(id, created=created, owner="x")])
+    listed = store.runs()
+    assert ids(listed) == [*"cbdae"]
+    for index, info in enumerate(listed, 1):
+        assert store.runs(before=(info.created, info.id)) == listed[index:]
+    assert ids(store.runs(before=(2.0, "b"), owner="x", status="running", limit=2)) == ["d", "a"]
+
+
+def test_a_list_loses_nothing_if_its_last_run_was_deleted_or_its_id_used_again(store):
+    store.commit([start(id, created=created, ended=9.0) for id, created in zip("abcd", [1, 2, 2, 3], strict=True)])
+    store.delete(["c"])
+    assert ids(store.runs(before=(2.0, "c"))) == ["b", "a"]
+    store.commit([start("c", created=4.0)])
+    assert ids(store.runs(before=(2.0, "c"))) == ["b", "a"]
+
+
 def test_common_labels_and_old_runs_are_found(store):
     def run(n):  # Of the old ones, two in three ended late.
         labels = {"all": "yes", "most": str(n > 9), "few": str(n % 500)}

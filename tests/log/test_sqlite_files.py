@@ -152,6 +152,8 @@ def test_verify_names_each_damaged_part(path):
         for problem, part in zip(store.verify(), ["run 'b'", "payload", "letter 1", "ledger"], strict=True):
             assert part in problem
         assert {info.id: info.status for info in store.runs()} == {"a": "running", "b": "damaged"}
+        newer, older = store.runs()
+        assert (newer.status, store.runs(before=(newer.created, newer.id))) == ("damaged", [older])
         store.commit([start("c", blobs=blobs(PAYLOAD))])
         assert store.blob(digest(PAYLOAD)) == PAYLOAD
 
