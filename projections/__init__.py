@@ -2,6 +2,7 @@
 
 from streamgraph.projections._artifacts import Artifact, artifacts_in
 from streamgraph.projections._audit import Decision, decisions_in
+from streamgraph.projections._causes import Cause, causes_of
 from streamgraph.projections._cost import Cost, Spending, total_of
 from streamgraph.projections._diff import Diff, Difference
 from streamgraph.projections._excerpt import Excerpt, excerpt_of, json_of, text_of
@@ -33,6 +34,7 @@ from streamgraph.projections._snapshot import (
 from streamgraph.projections._spans import Span
 from streamgraph.projections._stepping import Cursor, Filter
 from streamgraph.projections._stored import StoredRun, StoredRuns, open_runs
+from streamgraph.projections._time_use import TimeUse, ToolCall
 from streamgraph.projections._timeline import Timeline, Track, stopwatch
 from streamgraph.projections._why import OperatorWhy
 from streamgraph.projections._why_run import Opening, RunWhy
@@ -41,6 +43,7 @@ __all__ = [
     "IMPORTED",
     "Artifact",
     "Attempt",
+    "Cause",
     "ControlSummary",
     "Cost",
     "Cursor",
@@ -73,7 +76,9 @@ __all__ = [
     "StoredRun",
     "StoredRuns",
     "SupervisorSnapshot",
+    "TimeUse",
     "Timeline",
+    "ToolCall",
     "Totals",
     "Track",
     "UnknownOutcome",
@@ -81,6 +86,7 @@ __all__ = [
     "artifacts_in",
     "as_json",
     "bare_tool",
+    "causes_of",
     "decisions_in",
     "excerpt_of",
     "explained",

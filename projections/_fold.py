@@ -53,7 +53,7 @@ class RunProjection:
         self._operators: defaultdict[str | None, OperatorFold] = defaultdict(OperatorFold)
         self._graph = ""
         self._parent: Parent | None = None
-        self._imported = False
+        self._imported = self._just_forked = False
         self._flags_failures = self._counts_tokens = self._counts_usd = True
         self._budget: Data = {}
         self._started: float | None = None
@@ -194,6 +194,7 @@ class RunProjection:
 
     def _on_fork(self, record: Record, data: Data) -> None:
         self._parent = Parent(data["parent"], data["position"])
+        self._just_forked = True
 
     def _on_plan(self, record: Record, data: Data) -> None:
         self._plan.apply(record)
@@ -202,6 +203,8 @@ class RunProjection:
 
     def _on_handover(self, record: Record, data: Data) -> None:
         self._suspended = record.type == "RunSuspended"
+        if self._just_forked and not self._suspended:  # Until here, its records bear its parent's times.
+            self._started, self._just_forked = record.time, False
 
     def _on_closing(self, record: Record, data: Data) -> None:
         self._closing = record

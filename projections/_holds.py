@@ -13,7 +13,7 @@ class Hold(msgspec.Struct, kw_only=True):
     operator: str
     key: str | None = None
     reason: str
-    """input, running, stopping, gate, outcome_unknown, closing, ready, or the reason of a `Wait`."""
+    """input, running, stopping, gate, outcome_unknown, closing, suspended, ready, or the reason of a `Wait`."""
     on: tuple[str, ...] = ()
     """The inputs, resource or gate that it waits for."""
     holders: tuple[str, ...] = ()
@@ -34,6 +34,7 @@ _WORDS = {
     "stopping": "was told to stop, and has not yet",
     "waiting": "has started, and waits for a person or for room downstream",
     "ready": "has not started, and no reason for that is recorded",
+    "suspended": "waits for the run to be resumed",
     "closing": "waits for the run to close",
     "gate": "waits for an answer to {}",
     "outcome_unknown": "waits to be told whether its effect happened",
@@ -80,8 +81,9 @@ def holds_on(history: History, names: Iterable[str], key: str | None = None) -> 
             queue += (unseen := [place for place in upstream if place not in seen])
             seen.update(unseen)
         elif not own and operator.ended is None:
+            idle = "suspended" if history.snapshot.suspended else "ready"
             holds.append(
-                Hold(operator=name, key=key, reason="closing" if history.specs[name].get("finalizer") else "ready")
+                Hold(operator=name, key=key, reason="closing" if history.specs[name].get("finalizer") else idle)
             )
     return holds
 

@@ -11,12 +11,7 @@ from streamgraph.vocabulary.records import ITEM_RECORDS, TERMINAL_RECORDS, Recor
 ITEM_STATUS = {record_type: cast(Status, status) for status, record_type in ITEM_RECORDS.items()}
 TERMINAL_STATUS = {record_type: cast(Status, status) for status, record_type in TERMINAL_RECORDS.items()}
 
-_ENDINGS = {
-    "cancelled": "was cancelled",
-    "budget_exhausted": "exhausted its budget",
-    "blocked": "is blocked",
-    "rejected": "was rejected",
-}
+ENDINGS = {"cancelled": "was cancelled", "budget_exhausted": "exhausted its budget", "blocked": "is blocked"}
 
 
 def outcome_of(
@@ -47,7 +42,7 @@ def result_of(ended: Record, decode: Callable[[Ref], Any]) -> Any:
     if status == "completed":
         return None if ended.value is None else decode(ended.value)
     data = ended.data or {}
-    message = f"the run {_ENDINGS.get(status, status)}"
+    message = f"the run {ENDINGS.get(status, status)}"
     if ended.error:
         message += f": {without_ending(status, ended.error)} [{ended.error.code}]"
     if (failures := data.get("failures", 0)) > 1:

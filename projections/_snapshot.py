@@ -176,6 +176,7 @@ class Snapshot(msgspec.Struct, kw_only=True):
     position: int
     revision: int
     started: float | None
+    """For a fork, when it went on from its parent."""
     updated: float | None
     """The time of the record at `position`."""
     ended: float | None

@@ -4,14 +4,14 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import msgspec
 
-from streamgraph.projections._history import History
+from streamgraph.projections._history import History, brief
 from streamgraph.projections._report import Report, Some, first
 from streamgraph.projections._spans import Span
-
-Stretch = tuple[float, float]
+from streamgraph.projections._time_use import Activities, Stretch, TimeUse, ToolCall
 
 RESOLUTION = 500  # Stretches less than this fraction of the run apart are merged, which bounds their number.
 
@@ -59,6 +59,11 @@ class Timeline(Report, kw_only=True):
     critical_waiting_seconds: float
     spans: Some[Span]
     """Those of the operator that was asked for."""
+    time_use: TimeUse
+    longest_calls: Some[ToolCall]
+    """Both are of that operator, or else of the whole run."""
+    titles: dict[str, str]
+    """In a recording, whose operators are named by ids: what each of those that are shown is."""
 
 
 def timeline_of(history: History, operator: str | None, limit: int | None) -> Timeline:
@@ -77,6 +82,9 @@ def timeline_of(history: History, operator: str | None, limit: int | None) -> Ti
             by_operator.setdefault(span.operator, []).append(span)
     kept = sorted(by_operator, key=lambda name: -critical[name])[:limit]
     kept.sort(key=lambda name: (by_operator[name][0].after, by_operator[name][0].position))
+    critical_path = first(list({span.position: span for span, _, _ in path}.values()), limit)
+    activities = Activities(history, operator)
+    named = [*kept, *(span.operator for span in critical_path.shown)] if history.imported else []
     return Timeline(
         run=history.run_id,
         position=len(history.records),
@@ -84,11 +92,18 @@ def timeline_of(history: History, operator: str | None, limit: int | None) -> Ti
         seconds=seconds if history.timed else None,
         suspensions=history.suspensions,
         tracks=Some(len(by_operator), [_track(by_operator[name], critical[name], seconds) for name in kept]),
-        critical_path=first(list({span.position: span for span, _, _ in path}.values()), limit),
+        critical_path=critical_path,
         critical_running_seconds=running,
         critical_waiting_seconds=waiting,
         spans=first(by_operator.get(operator or "", []), limit),
+        time_use=activities.time_use(),
+        longest_calls=activities.longest_calls(limit),
+        titles={name: _title(history.specs[name]) for name in named},
     )
+
+
+def _title(spec: dict[str, Any]) -> str:
+    return brief(": ".join(filter(None, [spec.get("agent"), spec.get("description")])))
 
 
 def _critical_path(history: History) -> list[tuple[Span, float, float]]:

@@ -10,13 +10,12 @@ from streamgraph.projections._history import History, Mention
 from streamgraph.projections._holds import Hold, holds_on
 from streamgraph.projections._interventions import Intervention, interventions_in
 from streamgraph.projections._report import Report, Some, first, some
-from streamgraph.projections._results import without_ending
+from streamgraph.projections._results import ENDINGS, without_ending
 from streamgraph.projections._snapshot import HeldBudget
 from streamgraph.projections._spans import Span, attempts
+from streamgraph.projections._time_use import Activities, TimeUse
 from streamgraph.projections._why import cause_in_words, trouble_behind
 from streamgraph.vocabulary.records import Record
-
-_ENDINGS = {"cancelled": "was cancelled", "budget_exhausted": "exhausted its budget", "blocked": "is blocked"}
 
 
 class Contribution(msgspec.Struct):
@@ -51,7 +50,8 @@ class Opening(msgspec.Struct):
 
     action: str
     """answer (a gate), resolve (an unknown outcome), budget (raise it), advise (running work that has no external
-    effect, which can also be cancelled), revise (unstarted work), retry (failed work), or fork (an ended run)."""
+    effect, which can also be cancelled), revise (unstarted work), retry (failed work), resume (a suspended run),
+    deploy (the code that a parked run lacks, and then resume it), or fork (an ended run)."""
     operator: str | None = None
     key: str | None = None
     subject: str | None = None
@@ -66,6 +66,7 @@ class RunWhy(Report, kw_only=True):
     time: float
     seconds: float | None
     """How long it has run, without its suspensions. None for a recording without times."""
+    time_use: TimeUse
     status: str
     summary: str
     forked_from: str | None
@@ -116,6 +117,7 @@ def why_run(history: History, limit: int | None) -> RunWhy:
         position=snapshot.position,
         time=history.records[-1].time,
         seconds=history.active_seconds if history.timed else None,
+        time_use=Activities(history).time_use(),
         status=snapshot.status,
         summary=_summary(history, trail, failures, holds),
         forked_from=f"{fork['parent']}:{fork['position']}" if fork else None,
@@ -136,7 +138,7 @@ def _summary(history: History, trail: list[Record], failures: list[Record], hold
     snapshot = history.snapshot
     if trail:
         status, error = trail[0].status or "failed", trail[0].error
-        state = _ENDINGS.get(status, status) if snapshot.ended is not None else f"is closing as {status}"
+        state = ENDINGS.get(status, status) if snapshot.ended is not None else f"is closing as {status}"
         explained = len(trail) > 1 and (trail[-1].status == "failed" or trail[-1].type == "ControlApplied")
         cause = cause_in_words(history, trail) if explained else error
         more = f" ({len(failures):,} failures in all)" if len(failures) > 1 else ""
@@ -252,11 +254,15 @@ def _openings(history: History, failures: list[Record], effects: list[Record]) -
     if snapshot.status not in ("running", "closing"):
         yield Opening("fork", subject="failed" if failures else None, budget=_spent_budget(history, failures))
         return
+    if snapshot.parked:
+        yield Opening("deploy")
     yield from (Opening("answer", gate.operator, gate.key, gate.id) for gate in snapshot.gates)
     yield from (Opening("resolve", each.operator, each.key) for each in snapshot.unknown_outcomes)
+    yield from (Opening("budget", subject=f"{held.scope}: {held.unit}", budget=held) for held in snapshot.held_budgets)
+    if snapshot.suspended and not snapshot.parked:
+        yield Opening("resume")
     if snapshot.status == "closing":
         return
-    yield from (Opening("budget", subject=f"{held.scope}: {held.unit}", budget=held) for held in snapshot.held_budgets)
     acting = {it.operator for it in effects if (it.data or {}).get("effect") != "idempotent"}
     failed = {record.operator for record in failures}
     for name, operator in snapshot.operators.items():

@@ -51,7 +51,7 @@ def _story(decision: "Decision") -> Iterator[str]:
     from streamgraph.cli._phrases import controls_text
 
     record = decision.record
-    what = controls_text(decision.controls) or _mention(record)
+    what = controls_text(decision.controls) if decision.controls or decision.refusal else _mention(record)
     yield f"#{record.position} {moment(record.time)} {decision.actor}: {what}"
     if decision.reason:
         yield f"    reason    {decision.reason}"

@@ -32,7 +32,12 @@ _NOT_THE_USERS = (
 
 
 def is_python(target: str) -> bool:
-    """Whether this is FILE.py or FILE.py:NAME, rather than a plan file or a module's name."""
+    """Whether this is FILE.py, FILE.py:NAME or MODULE:NAME, rather than a plan file."""
+    module, name = split_target(target)
+    return is_source_file(target) or (name is not None and all(map(str.isidentifier, module.split("."))))
+
+
+def is_source_file(target: str) -> bool:
     return split_target(target)[0].lower().endswith(".py")
 
 
@@ -116,7 +121,7 @@ class Code:
 
 def _import(location: str) -> ModuleType:
     """Import a file with its folder on the path, as `python FILE` has it, or a module from the current folder."""
-    file = Path(location).resolve() if is_python(location) else None
+    file = Path(location).resolve() if is_source_file(location) else None
     if file and not file.is_file():
         raise StreamgraphError(f"there is no file {file}.")
     sys.path.insert(0, str(file.parent if file else Path.cwd()))

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import Any, NoReturn
 
@@ -18,6 +18,7 @@ from streamgraph.admission import parse_plan
 from streamgraph.builder import Graph
 from streamgraph.cli._code import Code
 from streamgraph.cli._exits import Exit
+from streamgraph.cli._lines import error_lines
 from streamgraph.cli._phrases import fork_command, summary
 from streamgraph.cli._source import Source
 from streamgraph.cli._text import command, one_line, report, report_json, tell, value_text
@@ -64,30 +65,44 @@ def check_code(run: StoredRun, source: Source, code: Code, graph: Graph[Any] | N
 
 
 def drive(
-    begin: Begin, source: Source, code: Code, db: str, grace: float, as_json: bool, typed: Sequence[str] = ()
+    begin: Begin,
+    source: Source,
+    code: Code,
+    db: str,
+    grace: float,
+    as_json: bool,
+    typed: Sequence[str] = (),
+    budget: Mapping[str, Any] = {},
 ) -> NoReturn:
     """Follow the run that `begin` gives until it ends or is suspended, and exit accordingly.
 
     `typed` is the words that said where the code is, which a printed command must repeat since the run does not know.
+    `budget` is the one that was typed, which a run that had ended before does not take.
     """
-    host, follower = host_for(source, code, db, grace), Follower(db, grace, typed)
+    host, follower, began = host_for(source, code, db, grace), Follower(db, grace, typed), time.time()
     with redirect_stdout(sys.stderr):  # What agents print must not mix with the result.
         snapshot = asyncio.run(follower.follow(host, begin))
-    conclude(snapshot, db, as_json, follower.interruption, typed)
+    had_ended = snapshot.ended is not None and snapshot.ended < began
+    unapplied = {unit: it for unit, it in budget.items() if had_ended and snapshot.budget.get(unit) != it}
+    conclude(snapshot, db, as_json, follower.interruption, typed, unapplied)
 
 
 def conclude(
-    snapshot: Snapshot, db: str, as_json: bool, interruption: int | None = None, typed: Sequence[str] = ()
+    snapshot: Snapshot,
+    db: str,
+    as_json: bool,
+    interruption: int | None = None,
+    typed: Sequence[str] = (),
+    unapplied: Mapping[str, Any] = {},
 ) -> NoReturn:
     """Print the result, or why there is none, and exit with the code for that."""
     if snapshot.ended is not None:
         tell(one_line(f"Run {snapshot.id} {snapshot.status}: {summary(snapshot, snapshot.ended)}"))
+        if unapplied:
+            tell("It had ended before this command, so the new --budget does not apply to it.")
         if snapshot.error:
-            tell(one_line(f"Error: {snapshot.error}", 2000))
-        if snapshot.status == "budget_exhausted":
             with open_runs(db) as store:
-                (opening,) = store.get(snapshot.id).why().openings.shown
-            tell(f"Go on under a larger budget with: {fork_command(opening, snapshot.id, db, typed)}")
+                _explain(store.get(snapshot.id), snapshot, db, typed, unapplied)
         if snapshot.totals.failures:
             tell(f"See what failed with: {command(db, 'show', snapshot.id, '--failures')}")
         if snapshot.status != "completed":
@@ -107,6 +122,13 @@ def conclude(
     if snapshot.ended is not None:
         raise SystemExit(Exit[snapshot.status.upper()])
     raise SystemExit(_exit_on(interruption) if interruption else Exit.PARKED)
+
+
+def _explain(run: StoredRun, snapshot: Snapshot, db: str, typed: Sequence[str], budget: Mapping[str, Any]) -> None:
+    tell("\n".join(error_lines(run, snapshot)))
+    if snapshot.status == "budget_exhausted":
+        (opening,) = run.why().openings.shown
+        tell(f"Go on under a larger budget with: {fork_command(opening, snapshot.id, db, typed, budget)}")
 
 
 def _exit_on(signal_number: int) -> Exit:

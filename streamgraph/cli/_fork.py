@@ -69,10 +69,12 @@ def fork(
     """
     import asyncio
 
+    from streamgraph.admission import parse_plan
     from streamgraph.builder import load_plan
     from streamgraph.cli._code import is_python
     from streamgraph.cli._control import login_name
     from streamgraph.cli._drive import check_code, drive, host_for
+    from streamgraph.cli._input import input_for
     from streamgraph.cli._source import Source
     from streamgraph.vocabulary.outcomes import Actor
 
@@ -82,7 +84,8 @@ def fork(
         raise click.UsageError("--operator and --group say whose --budget to change. To run one again, use --redo.")
     db = options.full_path(db)
     with options.stored_run(db, run) as stored:
-        info, names = stored.info(), {spec["name"] for spec in stored.plan()["operators"]}
+        info, old = stored.info(), stored.plan()
+    names = {spec["name"] for spec in old["operators"]}
     plan = load_plan(file) if file and not is_python(file) else None
     source = Source.recall(info, Source.of(None if plan else file, agents, limits, catalog))
     code = source.load()
@@ -97,8 +100,9 @@ def fork(
         "reason": reason,
         "actor": Actor("user", login_name()),
         "source": source.as_text(),
-        **({} if input is None else {"input": options.json_or_text(input)}),
     }
+    if input is not None and not info.imported:
+        changes["input"] = input_for(plan or graph or parse_plan(old), code, input)
     if plan and graph:
         raise click.UsageError("the run came from a Python graph. Give a Python file, or add --agents to the plan.")
     if not (info.source or info.imported or file or dry_run):

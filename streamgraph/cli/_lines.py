@@ -11,11 +11,24 @@ from streamgraph.cli._phrases import listing, spending
 from streamgraph.cli._table import Cell, Table
 from streamgraph.cli._text import count, duration, one_line, place, value_text
 from streamgraph.cli._view import out_width, print_out
-from streamgraph.projections import Mention, PlanChanges, Some, Span, Spending, explained
+from streamgraph.projections import (
+    Mention,
+    PlanChanges,
+    Snapshot,
+    Some,
+    Span,
+    Spending,
+    StoredRun,
+    TimeUse,
+    ToolCall,
+    causes_of,
+    explained,
+)
 
 T = TypeVar("T")
 
 LINE_WIDTH = 1000
+CAUSES = 5
 
 
 def seconds(amount: float | None) -> str:
@@ -36,15 +49,49 @@ def record_line(record: Mention, detail: bool = True) -> str:
     return " ".join(filter(None, words)) + (f": {record.detail}" if detail and record.detail else "")
 
 
-def span_line(span: Span) -> str:
+def span_line(span: Span, title: str = "") -> str:
     waited = f"waited {seconds(span.waiting)}" + (f" ({explained(span.waited_for)})" if span.waited_for else "")
-    return f"#{span.position} {place(span.operator, span.key)}: " + listing(
+    return f"#{span.position} {place(span.operator, span.key)}{title and f' ({title})'}: " + listing(
         span.attempt and span.attempt > 1 and f"attempt {span.attempt}",
         (span.waited_for or span.waiting >= 0.01) and waited,
         span.attempt and f"ran {seconds(span.running)}",
         span.status,
         span.usage and spending(span.usage),
     )
+
+
+def call_line(call: ToolCall) -> str:
+    record, notes = call.call, {"failed": " (failed)", "open": " (no result)"}
+    where = f"#{record.position} {place(record.operator, record.key)}"
+    return f"{seconds(call.seconds)}{notes.get(call.status, '')} {where}: {one_line(record.detail, 100)}"
+
+
+def time_use_line(use: TimeUse) -> str:
+    """The largest part first. It is empty if no agent said what it was doing."""
+    parts = {
+        "in the model": use.model,
+        "in tools": use.tools,
+        "waiting for sub-agents": use.sub_agents,
+        "waiting for a prompt": use.prompt,
+    }
+    if not any(parts.values()):
+        return ""
+    ranked = sorted((parts | {"in other work": use.other}).items(), key=lambda part: -part[1])
+    return listing(*(f"{seconds(amount)} {words}" for words, amount in ranked if amount >= 0.001))
+
+
+def error_lines(run: StoredRun, snapshot: Snapshot) -> list[str]:
+    """Why it did not complete, with each distinct cause once."""
+    if snapshot.error is None:
+        return []
+    is_tangled = snapshot.totals.failures > 1
+    if not (is_tangled and (causes := causes_of(run.history(snapshot.position), CAUSES))):
+        return [one_line(f"Error: {snapshot.error}", 2000)]
+    said = [
+        f"Error: {one_line(' '.join([', '.join(it.places.shown), *more(it.places)]))}: {one_line(it.message, 300)}"
+        for it in causes.shown
+    ]
+    return said + [f"and {count(causes.total - CAUSES, 'more cause')}"] * (causes.total > CAUSES)
 
 
 def spent(line: Spending) -> str:

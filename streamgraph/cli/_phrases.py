@@ -1,6 +1,6 @@
 """A snapshot in words, for the terminal's view and a pipe's lines alike. They are not yet safe to print."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streamgraph.cli._text import command, count, duration, moment, place, value_line, value_text
@@ -91,15 +91,23 @@ def activity(operator: OperatorSnapshot, now: float) -> str:
         *(f"{number:,} {status}" for status, number in operator.items.items() if status != "completed"),
         "paused" if operator.paused and running else operator.wait and _wait(operator.wait, now),
         running and (operator.progress or {}).get("message"),
-        operator.error and (operator.error.message if _is_its_own(operator) else str(operator.error)),
+        _trouble(operator),
         operator.messages and count(operator.messages, "message"),
         "tokens" in operator.unknown and "tokens unknown",
         spending(operator.usage),
     )
 
 
-def _is_its_own(operator: OperatorSnapshot) -> bool:
-    return operator.error is not None and (operator.error.operator, operator.error.key) == (operator.name, None)
+def _trouble(operator: OperatorSnapshot) -> str:
+    """Failed items are only counted, and an error is not repeated for each operator that it blocks."""
+    error = operator.error
+    if error is None or (operator.status == "failed" and operator.items.get("failed")):
+        return ""
+    if (error.operator, error.key) == (operator.name, None):
+        return error.message
+    if operator.status == "blocked" and error.operator:
+        return f"because of {place(error.operator, error.key)}"
+    return str(error)
 
 
 def _wait(wait: Wait, now: float) -> str:
@@ -147,9 +155,19 @@ def raised(budget: HeldBudget) -> list[str]:
     return [f"{budget.unit}={2 * max(budget.limit, budget.spent):.15g}", *([f"--{kind}", name] if name else [])]
 
 
-def fork_command(opening: Opening, run: str, db: str, code: Sequence[str]) -> str:
+def _budget_words(spent: HeldBudget, wanted: Mapping[str, Any]) -> list[str]:
+    """The run's budget as the user wants it, but with the spent unit doubled if that would get nowhere."""
+    terms = dict(wanted) if spent.scope == "run" else {}
+    is_enough = (terms.get(spent.unit) or 0) > max(spent.limit, spent.spent)
+    if not is_enough:
+        terms.pop(spent.unit, None)
+    words = [word for unit, amount in terms.items() for word in ("--budget", f"{unit}={value_text(amount)}")]
+    return words if is_enough else [*words, "--budget", *raised(spent)]
+
+
+def fork_command(opening: Opening, run: str, db: str, code: Sequence[str], wanted: Mapping[str, Any] = {}) -> str:
     """The way on from an ended run. `code` is the words that say where its code is, if the run does not know."""
-    budget = ["--budget", *raised(opening.budget)] if opening.budget else []
+    budget = _budget_words(opening.budget, wanted) if opening.budget else []
     redo = [] if budget and not opening.subject else ["--redo", opening.subject or "OPERATOR"]
     return command(db, "fork", run, *code, *redo, *budget)
 
@@ -161,6 +179,8 @@ def code_words(source: str | None) -> list[str]:
 
 def controls_text(controls: list[dict[str, Any]]) -> str:
     """A batch of controls with their arguments, and without what the audit trail shows apart."""
+    if not controls:
+        return "no controls"
     return "; ".join(
         " ".join(
             [

@@ -56,19 +56,24 @@ def run(
 ) -> None:
     """Run a graph and print its result.
 
-    FILE is a Python file that defines a graph, FILE.py:NAME if it has several, or a plan in JSON or YAML.
-    INPUT is JSON, or else text. Ctrl-C suspends the run.
+    FILE is a Python file that defines a graph, FILE.py:NAME if it has several, MODULE:NAME, or a plan in JSON or
+    YAML. INPUT is JSON, or text if it is not or the graph wants text. Ctrl-C suspends the run.
     """
     from streamgraph.builder import load_plan, locate
     from streamgraph.cli._code import is_python
     from streamgraph.cli._drive import drive
+    from streamgraph.cli._input import input_for
     from streamgraph.cli._source import Source
     from streamgraph.vocabulary.errors import PlanRejected, RunConflict
 
-    value, terms, db = _input(input, input_file), _budget(budget), options.full_path(db)
+    text, terms, db = _input_text(input, input_file), _budget(budget), options.full_path(db)
     source = Source.of(file if is_python(file) else None, agents, limits, catalog)
     code = source.load()
     plan = code.graph(source.variable) if source.graph else load_plan(file)
+    if text is not None and input_file and input_file.lower().endswith(".json"):
+        value = options.parse_json(text, input_file)
+    else:
+        value = None if text is None else input_for(plan, code, text)
 
     async def start(host: "Host") -> "Run[Any]":
         try:
@@ -78,7 +83,7 @@ def run(
         except PlanRejected as error:
             raise error if source.graph or isinstance(error, RunConflict) else locate(file, error) from None
 
-    drive(start, source, code, db, grace, as_json)
+    drive(start, source, code, db, grace, as_json, budget=budget)
 
 
 def _budget(amounts: dict[str, Any]) -> "Budget | None":
@@ -93,10 +98,7 @@ def _budget(amounts: dict[str, Any]) -> "Budget | None":
         raise click.BadParameter(" ".join(map(str, violations_of(error))), param_hint="--budget") from None
 
 
-def _input(argument: str | None, file: str | None) -> Any:
-    if file is None:
-        return None if argument is None else options.json_or_text(argument)
-    if argument is not None:
+def _input_text(argument: str | None, file: str | None) -> str | None:
+    if argument is not None and file is not None:
         raise click.UsageError("give the input as an argument or with --input-file, not both.")
-    text = options.read_text(file)
-    return options.parse_json(text, file) if file.lower().endswith(".json") else options.json_or_text(text)
+    return argument if file is None else options.read_text(file)

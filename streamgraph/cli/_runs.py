@@ -20,7 +20,6 @@ STATUSES = [
     "cancelled",
     "budget_exhausted",
     "blocked",
-    "rejected",
     "imported",
     "exported",
 ]

@@ -38,7 +38,7 @@ def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as
             snapshot = stored.snapshot(at)
         except StoreDamaged:
             if at is None and not as_json and (intact := stored.intact()):
-                _draw(stored.snapshot(intact), full_path(db), code, everything, present=False)
+                _draw(stored, stored.snapshot(intact), full_path(db), code, everything, present=False)
                 report(f"That is the run as it stood at position {intact}, up to which it is intact.")
             raise
         if failures:
@@ -46,23 +46,24 @@ def show(run: str, at: int | None, everything: bool, failures: bool, db: str, as
         elif as_json:
             report_json(snapshot.as_json())
         else:
-            _draw(snapshot, full_path(db), code, everything, present=at is None)
+            _draw(stored, snapshot, full_path(db), code, everything, present=at is None)
 
 
-def _draw(snapshot: "Snapshot", db: str, code: list[str], everything: bool, *, present: bool) -> None:
+def _draw(run: "StoredRun", snapshot: "Snapshot", db: str, code: list[str], everything: bool, *, present: bool) -> None:
     from streamgraph.cli._view import out_width, print_out, run_view
 
     is_live = present and not snapshot.suspended and snapshot.status != "imported"
     now = time.time() if is_live else snapshot.updated or 0.0
     rows, questions = (sys.maxsize, sys.maxsize) if everything else (ROWS, QUESTIONS)
     print_out(run_view(snapshot, db, now, rows=rows, questions=questions, width=out_width()))
-    if notes := [one_line(note, 1000) for note in _notes(snapshot, db, code)]:
+    if notes := [one_line(note, 1000) for note in _notes(run, snapshot, db, code)]:
         report("\n".join(["", *notes]))
     if snapshot.output is not None:
         report(f"\nResult:\n{indent(value_text(snapshot.output, 2), '  ')}")
 
 
-def _notes(snapshot: "Snapshot", db: str, code: list[str]) -> Iterator[str]:
+def _notes(run: "StoredRun", snapshot: "Snapshot", db: str, code: list[str]) -> Iterator[str]:
+    from streamgraph.cli._lines import error_lines
     from streamgraph.cli._phrases import controls_text, listing, spending, token_counts
 
     if snapshot.parent:
@@ -83,8 +84,7 @@ def _notes(snapshot: "Snapshot", db: str, code: list[str]) -> Iterator[str]:
         yield f"Control #{batch.position} by {batch.actor}: {one_line(controls_text(batch.controls))}{verdict}"
     if snapshot.partial_report:
         yield f"Partial result: {value_text(snapshot.partial_report.value)}"
-    if snapshot.error:
-        yield f"Error: {snapshot.error}"
+    yield from error_lines(run, snapshot)
     if snapshot.parked:
         yield f"Parked: {snapshot.parked}"
     if snapshot.suspended:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import click
 import msgspec
 
-from streamgraph.cli._code import Code, is_python, split_target
+from streamgraph.cli._code import Code, is_python, is_source_file, split_target
 from streamgraph.log import RunInfo
 
 
@@ -15,7 +15,7 @@ class Source(msgspec.Struct, omit_defaults=True):
     folder: str
     """Where the run was started, which is what its relative paths mean."""
     graph: str | None = None
-    """FILE or FILE:NAME."""
+    """FILE, FILE:NAME or MODULE:NAME."""
     agents: str | None = None
     """A file or a module, for a run of a plan file."""
     limits: dict[str, Any] = {}
@@ -27,8 +27,10 @@ class Source(msgspec.Struct, omit_defaults=True):
         if graph and agents:
             raise click.UsageError("--agents is for plan files. A Python graph brings its own agents.")
         if graph and not is_python(graph):
-            raise click.UsageError(f"expected FILE.py or FILE.py:NAME, but got {graph!r}. For agents, use --agents.")
-        graph, agents = (os.path.abspath(each) if each and is_python(each) else each for each in (graph, agents))
+            raise click.UsageError(
+                f"expected FILE.py[:NAME] or MODULE:NAME, but got {graph!r}. For agents, use --agents."
+            )
+        graph, agents = (os.path.abspath(each) if each and is_source_file(each) else each for each in (graph, agents))
         return cls(os.getcwd(), graph, agents, limits, catalog and os.path.abspath(catalog))
 
     @classmethod
@@ -39,7 +41,8 @@ class Source(msgspec.Struct, omit_defaults=True):
         except msgspec.DecodeError:
             return typed
         code = typed if typed.graph or typed.agents else stored
-        is_module = typed.agents and not is_python(typed.agents)  # Which is looked for in the current folder.
+        location = typed.graph or typed.agents
+        is_module = location and not is_source_file(location)  # Which is looked for in the current folder.
         folder = (typed if is_module else stored).folder
         return cls(folder, code.graph, code.agents, stored.limits | typed.limits, typed.catalog or stored.catalog)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from streamgraph.projections import Timeline, Track
 
 ROWS = 30
+CALLS = 8
 BAR = 36
 
 
@@ -23,7 +24,7 @@ BAR = 36
 @options.db_option
 @options.json_option
 def timeline(run: str, operator: str | None, at: int | None, everything: bool, db: str, as_json: bool) -> None:
-    """Show when each operator waited and ran, and the critical path."""
+    """Show when each operator waited and ran, the critical path, and the longest tool calls."""
     with options.stored_run(db, run) as stored:
         answer = stored.timeline(operator, at=at, limit=None if everything else ROWS)
     if as_json:
@@ -31,21 +32,23 @@ def timeline(run: str, operator: str | None, at: int | None, everything: bool, d
     elif answer.seconds is None:
         report("This recording has no times.")
     else:
-        _draw(answer)
+        _draw(answer, None if everything else CALLS)
 
 
-def _draw(answer: "Timeline") -> None:
-    from streamgraph.cli._lines import lines, more, print_sections, seconds, span_line
+def _draw(answer: "Timeline", calls: int | None) -> None:
+    from streamgraph.cli._lines import call_line, lines, more, print_sections, seconds, span_line, time_use_line
+    from streamgraph.cli._phrases import listing
     from streamgraph.cli._table import Cell, Table
     from streamgraph.cli._view import print_out
-    from streamgraph.projections import explained, stopwatch
+    from streamgraph.projections import Some, explained, stopwatch
 
     elapsed = stopwatch(answer.started, answer.suspensions)
     grid = Table("", "operator", f"0{seconds(answer.seconds):>{BAR - 1}}", "running", "waiting", "", widest={1: 24})
     for track in answer.tracks.shown:
-        times = seconds(track.running_seconds), seconds(track.waiting_seconds), explained(track.waited_for or "")
+        times = seconds(track.running_seconds), seconds(track.waiting_seconds)
+        notes = listing(answer.titles.get(track.operator), explained(track.waited_for or ""))
         bar = Cell(_bar(track, answer, elapsed), "red" if track.critical_seconds else "cyan")
-        grid.add_row(Cell("*" * (track.critical_seconds > 0), "red"), track.operator, bar, *times)
+        grid.add_row(Cell("*" * (track.critical_seconds > 0), "red"), track.operator, bar, *times, notes)
     print_out(grid)
     if answer.suspensions:
         report(f"The bars leave out {seconds(sum(end - start for start, end in answer.suspensions))} of suspension.")
@@ -55,9 +58,15 @@ def _draw(answer: "Timeline") -> None:
         )
     )
     split = f"{seconds(answer.critical_running_seconds)} running, {seconds(answer.critical_waiting_seconds)} waiting"
+    longest, use = answer.longest_calls, time_use_line(answer.time_use)
     print_sections(
         f"The critical path is {split}.",
-        [("Path", lines(answer.critical_path, span_line)), ("Attempts", lines(answer.spans, span_line))],
+        [
+            ("Path", lines(answer.critical_path, lambda it: span_line(it, answer.titles.get(it.operator, "")))),
+            ("Attempts", lines(answer.spans, span_line)),
+            ("Time spent", [use] if use else []),
+            ("Longest calls", lines(Some(longest.total, longest.shown[:calls]), call_line)),
+        ],
     )
 
 

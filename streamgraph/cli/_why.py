@@ -61,18 +61,21 @@ def _of_operator(answer: "OperatorWhy") -> Iterator[Section]:
 
 
 def _of_run(answer: "RunWhy", db: str, present: bool, code: Sequence[str]) -> Iterator[Section]:
-    from streamgraph.cli._lines import lines, record_line, seconds, spent
+    from streamgraph.cli._lines import lines, record_line, seconds, spent, time_use_line
 
     yield "Forked from", [answer.forked_from] if answer.forked_from else []
     yield "Ended by", _trail(answer.ended_by)
-    yield "Failures", lines(answer.failures, record_line)
+    yield "Failures", _failures(answer.failures)
     yield "Held by", lines(answer.held_by, lambda hold: _hold(hold, answer.time))
     yield (
         "Answer from",
         lines(answer.lineage, lambda it: f"{it.operator}: {_results(it.results, it.keys, it.position)}"),
     )
-    if answer.status == "completed" and answer.seconds is not None:
-        yield "Time", [f"{seconds(answer.seconds)}; see where it went with: {command(db, 'timeline', answer.run)}"]
+    if answer.seconds is not None:
+        timeline = command(db, "timeline", answer.run, *([] if present else ["--at", str(answer.position)]))
+        use = time_use_line(answer.time_use)
+        yield "Time", [f"{seconds(answer.seconds)}; see where it went with: {timeline}"]
+        yield "Time spent", [f"{use} (sums over attempts)"] if use else []
     wasted = lines(answer.wasted, lambda it: f"{it.operator}, {it.reason}: {spent(it.spending)}")
     yield "Wasted", wasted + [f"in all: {spent(answer.wasted_total)}"] * (len(wasted) > 1)
     # Every run has a cap on activations, which matters only when it is near.
@@ -88,6 +91,18 @@ def _trail(records: "Some[Mention]") -> list[str]:
     from streamgraph.cli._lines import lines, record_line
 
     return lines(records, lambda it: record_line(it, detail=it is records.shown[-1] or it.type.endswith("Cancelled")))
+
+
+def _failures(records: "Some[Mention]") -> list[str]:
+    from streamgraph.cli._lines import lines, record_line
+
+    firsts = {it.detail: it for it in reversed(records.shown)}
+
+    def line(record: "Mention") -> str:
+        first = firsts[record.detail]
+        return record_line(record) if first is record else f"{record_line(record, detail=False)}: as #{first.position}"
+
+    return lines(records, line)
 
 
 def _results(number: int, keys: list[str], position: int) -> str:
@@ -112,10 +127,10 @@ def _intervention(intervention: "Intervention") -> str:
     from streamgraph.cli._lines import record_line
 
     record, reason, refusal = intervention.record, intervention.reason, intervention.refusal
-    if not intervention.controls:
+    if not (intervention.controls or refusal):
         return record_line(record)
     notes = (f" ({reason})" if reason else "") + (f", refused: {refusal}" if refusal else "")
-    return f"#{record.position} {record.actor}: {'; '.join(intervention.controls)}{notes}"
+    return f"#{record.position} {record.actor}: {'; '.join(intervention.controls) or 'no controls'}{notes}"
 
 
 def _opening(opening: "Opening", run: str, db: str, code: Sequence[str]) -> str:
@@ -125,6 +140,10 @@ def _opening(opening: "Opening", run: str, db: str, code: Sequence[str]) -> str:
     match opening.action:
         case "fork":
             return fork_command(opening, run, db, code)
+        case "deploy":
+            return f"deploy the code that it needs, and restart its host or run: {command(db, 'resume', run, *code)}"
+        case "resume":
+            return command(db, "resume", run, *code)
         case "answer":
             return command(db, "control", run, "approve", subject) + "  (or reject)"
         case "resolve":

@@ -41,6 +41,32 @@ if __name__ == "__main__":
     asyncio.run(main())
 """
 
+REDEPLOYED = """
+import asyncio
+import streamgraph as sg
+
+def pay(amount): return amount
+def send(amount): return amount
+
+old, new = sg.Graph("shop"), sg.Graph("shop")
+for g, agent in (old, pay), (new, send):
+    g.output = g.task("pay", agent, g.gate("ok", g.input))
+
+async def main():
+    async with sg.Host() as host:
+        run = await host.start(old, 1, id="a")
+        await run.control([])
+    async with sg.Host(graphs=[new]) as host:
+        while not (await host.runs())[0].parked:
+            await asyncio.sleep(0.01)
+        run = await host.get("a")
+        (gate,) = (await run.snapshot()).gates
+        await run.control({"type": "answer_gate", "gate": gate.id, "decision": "approve"})
+
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+
 
 def hint(text, verb, **blanks):
     """The words of the first printed command of this kind, with its blanks filled in."""
@@ -96,3 +122,32 @@ def test_the_manual_lists_every_command():
     table = manual.partition("\n## ")[0]
     cells = " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
     assert set(re.findall(r"`(\w+)", cells)) == set(main.commands)
+
+
+def test_a_parked_run_says_to_deploy_its_code(sg):
+    sg.write("redeployed.py", REDEPLOYED)
+    subprocess.run([sys.executable, "redeployed.py"], cwd=sg.folder, env=sg.env, check=True, timeout=90)
+    why = sg("why", "a").stdout
+    assert "needs agent 'pay'" in why and "deploy the code" in why and "no reason" not in why
+    for text in (why, sg("show", "a").stdout, sg("audit", "a").stdout):
+        assert "user: no controls" in text and '"controls"' not in text
+    assert sg.json(*hint(why, "resume", FILE="redeployed.py:old"))["output"] == 1
+
+
+def test_a_budget_that_comes_after_the_end_goes_into_the_fork(sg):
+    sg.write("spender.py", SPENDER.format(options=""))
+
+    def run(*budget):
+        return sg("run", "spender.py", "[1, 2, 3, 4, 5, 6]", "--id", "r", "--budget", *budget, code=4).stderr
+
+    assert "does not apply" not in run("tokens=20") + run("tokens=20")
+    assert hint(run("tokens=10", "--budget", "usd=3"), "fork")[2:6] == ["--budget", "usd=3", "--budget", "tokens=40"]
+    told = run("tokens=500")
+    assert "does not apply" in told
+    fork = sg.json(*hint(told, "fork"))
+    assert (fork["output"], fork["budget"]["tokens"]) == ([1, 2, 3, 4, 5, 6], 500)
+
+
+def test_no_status_is_offered_that_a_stored_run_cannot_have(sg):
+    offered = sg("runs", "--help").stdout
+    assert "budget_exhausted" in offered and "rejected" not in offered
