@@ -47,6 +47,7 @@ const WAITS: Record<string, string> = {
   backlog: "Waits for the supervisor",
   supervisor: "Waits for the supervisor",
   retry: "Waits to retry",
+  suspended: "Waits for the run to be resumed",
 };
 
 export const waitsFor = (reason: string, what?: string | null) =>

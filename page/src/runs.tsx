@@ -16,7 +16,6 @@ const STATUSES = [
   "cancelled",
   "budget_exhausted",
   "blocked",
-  "rejected",
   "imported",
   "exported",
 ];

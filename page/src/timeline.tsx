@@ -1,12 +1,13 @@
 /** When each operator waited and ran, and which of that decided when the run ended. */
 
-import { count, duration, number, percent } from "./format";
+import { count, duration, joined, number, percent } from "./format";
 import { useRun, useRunAnswer } from "./hooks";
 import { Icon } from "./icons";
-import { Empty, Loaded } from "./parts";
+import { Empty, Few, Loaded, OperatorLink, Position } from "./parts";
 import { linkWith } from "./route";
 import type { Stretch, Timeline } from "./types";
 
+const CALLS = 8;
 const STEPS = [0.001, 0.01, 0.1, 1].flatMap((unit) => [unit, 2 * unit, 5 * unit]);
 STEPS.push(10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200);
 
@@ -25,12 +26,45 @@ export function TimelineView() {
       {(timeline) => {
         if (timeline.seconds === null) return <Empty>This recording has no times.</Empty>;
         return timeline.tracks.total ? (
-          <Tracks of={timeline} seconds={timeline.seconds || 1} />
+          <>
+            <Tracks of={timeline} seconds={timeline.seconds || 1} />
+            <TimeUse of={timeline} />
+          </>
         ) : (
           <Empty>Nothing has started yet.</Empty>
         );
       }}
     </Loaded>
+  );
+}
+
+function TimeUse({ of: { time_use: use, longest_calls: calls } }: { of: Timeline }) {
+  const parts: [number, string][] = [
+    [use.model, "in the model"],
+    [use.tools, "in tools"],
+    [use.sub_agents, "waiting for sub-agents"],
+    [use.prompt, "waiting for a prompt"],
+  ];
+  if (!calls.total && !parts.some(([seconds]) => seconds)) return null;
+  parts.push([use.other, "in other work"]);
+  parts.sort(([a], [b]) => b - a);
+  return (
+    <div class="time-use">
+      <h3>Time spent, summed over attempts</h3>
+      <p>{joined(...parts.map(([seconds, how]) => seconds >= 0.001 && `${duration(seconds)} ${how}`))}</p>
+      <Few title="Longest tool calls" of={{ ...calls, shown: calls.shown.slice(0, CALLS) }}>
+        {({ call, seconds, status }) => (
+          <li key={call.position}>
+            <span>
+              {joined(duration(seconds), status === "failed" && status, status === "open" && "no result")}{" "}
+              <OperatorLink of={call} />
+            </span>
+            <Position of={call.position} />
+            <span class="detail">{call.detail}</span>
+          </li>
+        )}
+      </Few>
+    </div>
   );
 }
 

@@ -163,6 +163,8 @@ export interface Timeline {
   critical_path: Some<Span>;
   critical_running_seconds: number;
   critical_waiting_seconds: number;
+  time_use: Record<"model" | "tools" | "sub_agents" | "prompt" | "other", number>;
+  longest_calls: Some<{ call: Mention; seconds: number; status: string }>;
 }
 
 export interface UsageOverTime {

@@ -217,7 +217,8 @@ async def test_the_exported_file_opens_offline_and_travels_in_time(page, host, t
     await node(page, "square").click()
     await page.get_by_role("button", name="Errors").click()
     await expect(page.locator(".entry")).to_contain_text("three is unlucky")
-    assert "Critical path" in await tour(page)
+    seen = await tour(page)
+    assert "Critical path" in seen and "Longest tool calls" in seen
     await page.keyboard.press("1")
     await page.get_by_label("Log position").fill("2")
     await expect(node(page, "add")).to_contain_text("Pending")
