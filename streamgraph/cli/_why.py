@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Section = tuple[str, list[str]]
 
 ROWS = 8
+SHORT = 20  # Characters of an error that is as quickly said again.
 
 
 @click.command()
@@ -100,7 +101,9 @@ def _failures(records: "Some[Mention]") -> list[str]:
 
     def line(record: "Mention") -> str:
         first = firsts[record.detail]
-        return record_line(record) if first is record else f"{record_line(record, detail=False)}: as #{first.position}"
+        if first is record or len(record.detail) < SHORT or record.detail.endswith("..."):  # What was cut may differ.
+            return record_line(record)
+        return f"{record_line(record, detail=False)}: as #{first.position}"
 
     return lines(records, line)
 
