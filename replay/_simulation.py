@@ -130,9 +130,9 @@ class Simulation:
             if record.type == "AttemptContinued" or not all(it in self.happened for it in awaited):
                 self._scheduler.release(lane, keep_exclusive=True)
                 yield from self._after(awaited)
-                stalled = reason == "backpressure"  # A wait for room downstream is not simulated.
+                stalled = reason in ("backpressure", "rate")  # The first is not simulated, and the second afresh.
                 yield from self._sleep(0.0 if awaited or stalled else clock[record.position] - before)
-                yield from self._acquire(span, returning=True)
+                yield from self._acquire(span, returning=reason != "rate")
             if record.type != "AttemptContinued":
                 before = max([before, *(clock[it] for it in awaited)])
                 yield from self._sleep(clock[record.position] - before, or_until=stop)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from streamgraph.adapters._prices import Price
-from streamgraph.vocabulary.plans import Amount, Count, Effect, Model, Name, PositiveCount
+from streamgraph.vocabulary.plans import Amount, Count, Effect, Model, Name, PositiveAmount, PositiveCount
 
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
@@ -63,6 +63,8 @@ class ServerEntry(Model):
 class AgentEntry(Model):
     description: str = ""
     requires_gate: StrictBool = False
+    needs: dict[Name, PositiveAmount] = {}
+    """Pools under `limits` that each of its attempts takes, whatever the plan says."""
 
 
 class ModelAgentEntry(AgentEntry):

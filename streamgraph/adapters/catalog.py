@@ -131,7 +131,14 @@ class _Loader:
         if len(kinds) != 1:
             raise BadValue(f"an agent has exactly one of {', '.join(f'`{key}`' for key in entries.AGENT_ENTRIES)}")
         entry = kinds[0].model_validate(fields)
-        options = entry.model_dump(exclude_none=True, exclude={"command", "acp", "function", "env"})
+        for pool in entry.needs.keys() - self._file.limits.keys():
+            raise _unknown("pool", pool, list(self._file.limits), "declare it under `limits`")
+        agent = self._built(name, entry)
+        agent.needs = agent.needs | entry.needs
+        return agent
+
+    def _built(self, name: str, entry: entries.AgentEntry) -> Agent[..., Any]:
+        options = entry.model_dump(exclude_none=True, exclude={"command", "acp", "function", "env", "needs"})
         match entry:
             case entries.ModelAgentEntry():
                 return self._model_agent(name, entry)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
+from streamgraph.contract._draft import Draft, Shape
 from streamgraph.contract._items import WHOLE, Input, Item, Key
 from streamgraph.contract._kind import Kind, Operator
 
@@ -52,6 +53,11 @@ class PerItem(Kind):
 
     seen: dict[str, None] = {}  # The keys that have been dealt with. A lone input needs no such memory.
     sized: bool = False
+
+    @classmethod
+    def shape(cls, draft: Draft) -> Shape:
+        """By default, a value of unknown type for each row."""
+        return Shape(None, draft.paired_origin())
 
     def on_row(self, op: Operator, key: Key, items: list[Item]) -> None:
         raise NotImplementedError

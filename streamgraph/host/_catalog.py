@@ -42,6 +42,14 @@ class Catalog:
         own = graph.kinds.values() if isinstance(graph.kinds, Mapping) else graph.kinds
         return Catalog({**self.agents, **graph.agents}, [*self.kinds.values(), *own], graph.types)
 
+    def needs(self, spec: OperatorSpec) -> dict[str, float]:
+        """The operator's pools and its agents' own, at the greater weight."""
+        needs = dict(spec.needs or ())
+        for name in spec.agents:
+            for pool, weight in self.agents[name].needs.items():
+                needs[pool] = max(weight, needs.get(pool, 0))
+        return needs
+
     def obstacle(self, node: Node, limits: Limits, workspaces: Iterable[str]) -> str | None:
         """Why an operator that was admitted earlier cannot run here and now."""
         spec, stored = node.spec, node.kernel.topology.grants.agents
@@ -54,7 +62,7 @@ class Catalog:
                 self.agents[name].check_ready()
             except StreamgraphError as error:
                 return str(error)
-        for pool in spec.needs or ():
+        for pool in self.needs(spec):
             if pool not in limits.named:
                 return f"operator {spec.name!r} needs pool {pool!r}, which is not among this host's limits"
         if spec.workspace and spec.workspace.name not in workspaces:

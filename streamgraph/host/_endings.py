@@ -10,7 +10,7 @@ from streamgraph.kernel import Attempt
 from streamgraph.runtimes import Agent
 from streamgraph.values import NOTHING, Fetch, Ref, encode, storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import AttemptLost, BadValue, Fenced, NotPerformed, RetryAfter
+from streamgraph.vocabulary.errors import AttemptLost, BadValue, Fenced, NotPerformed, Overspent, RetryAfter
 from streamgraph.vocabulary.outcomes import Failure
 
 MAX_MESSAGE = 2000
@@ -95,6 +95,8 @@ def failed(error: BaseException, attempt: Attempt, *, interrupted: bool) -> fact
         return facts.Failed(id, error.failure, not_performed=nothing_happened and not error.called)
     if isinstance(error, Unready):
         return facts.Failed(id, Failure("parked", storable(str(error))), None, nothing_happened, 0.0)
+    if isinstance(error, Overspent):  # It queues again, and the budget decides what becomes of it.
+        return facts.Failed(id, Failure("overspent", storable(str(error))), retry_after=0.0)
     if isinstance(error, RetryAfter):
         # A request that was turned away did nothing, but says nothing of an effect committed before it.
         refused = nothing_happened and attempt.work.effects in ((), (attempt.node.name,))

@@ -41,6 +41,7 @@ class Execution:
     cancellable = False  # It is inside a coroutine of the agent's.
     holds_permits = True
     _reports = True
+    _settled_tokens = 0
     _lent: asyncio.Future[None] | None = None
     _watch: Watch | None = None
     _grace: asyncio.TimerHandle | None = None
@@ -51,7 +52,7 @@ class Execution:
         self.fetch: Callable[..., bytes] = coordinator.fetch
         self._coordinator = coordinator
         self._seat = seat = coordinator.permits.seats[attempt.node]
-        self._granted_at = seat.granted_at
+        self._charged_at: float | None = seat.granted_at  # Of its latest turn in the rates, until that is settled.
         self._agent: Agent[..., Any] = coordinator.catalog.agents[attempt.node.agents[attempt.work.agent]]
         seat.executions += 1
         coordinator.engine.executing += 1
@@ -76,6 +77,10 @@ class Execution:
         if self._watch:
             self._watch.resume()
         self._stop_lending()
+
+    def regain(self, now: float) -> None:
+        self.holds_permits = True
+        self._charged_at = now if self._charged_at is None else self._charged_at
 
     # What its context asks of it.
 
@@ -129,7 +134,13 @@ class Execution:
             raise Fenced(str(error)) from None
         self.heartbeat()
 
-    async def lend(self, fact: facts.Stalled | facts.PermissionAsked) -> None:
+    async def pace(self) -> None:
+        lane = self._seat.lane  # One that holds a workspace cannot queue, as it would wait for itself.
+        if lane.paced and not lane.workspace and not self.attempt.fenced:
+            self._settle_tokens()
+            await self.lend(facts.Paced(self.attempt.id))
+
+    async def lend(self, fact: facts.Stalled | facts.PermissionAsked | facts.Paced) -> None:
         while self._lent:  # Another of the agent's own tasks is waiting already.
             await asyncio.shield(self._lent)
         if self._reports and not self.attempt.fenced:
@@ -245,7 +256,7 @@ class Execution:
         self.fetch = await storage.prefetch(refs, self._coordinator.fetch)
 
     def _finish(self, fact: facts.Succeeded | facts.Failed | facts.Lost) -> None:
-        coordinator, seat, usage = self._coordinator, self._seat, self.attempt.usage
+        coordinator, seat = self._coordinator, self._seat
         engine = coordinator.engine
         if self._grace:
             self._grace.cancel()
@@ -254,8 +265,8 @@ class Execution:
             self._reports = False
         self.interrupted = True  # For any task of the agent's that outlives it.
         self._stop_lending()
-        if seat.lane.metered:
-            engine.scheduler.settle(seat.lane, usage.tokens if usage else seat.tokens, engine.now(), self._granted_at)
+        if seat.lane.pools:
+            self._settle_tokens()
         if not self._release(keep_workspace=False):
             engine.scheduler.release_exclusive(seat.lane)
         coordinator.executions.pop(self.attempt.id, None)
@@ -264,6 +275,13 @@ class Execution:
         if not seat.executions and seat not in engine.freed:
             coordinator.permits.vacate(seat)
         del self.task
+
+    def _settle_tokens(self) -> None:
+        engine, seat, usage = self._coordinator.engine, self._seat, self.attempt.usage
+        if seat.lane.metered and self._charged_at is not None:
+            tokens = usage.tokens - self._settled_tokens if usage else seat.tokens
+            engine.scheduler.settle(seat.lane, tokens, engine.now(), self._charged_at)
+            self._settled_tokens, self._charged_at = usage.tokens if usage else 0, None
 
     def _release(self, *, keep_workspace: bool) -> bool:
         held, self.holds_permits = self.holds_permits, False

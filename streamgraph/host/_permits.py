@@ -34,7 +34,7 @@ class Seat:
             run=coordinator.id,
             owner=coordinator.owner,
             operator=node.name,
-            needs=spec.needs or {},
+            needs=coordinator.catalog.needs(spec),
             priority=self.priority,
             limit=spec.concurrency,
             exclusive=str(coordinator.engine.workspaces[workspace.name]) if workspace else None,
@@ -48,7 +48,7 @@ class Seat:
             coordinator.apply(facts.Granted(self.node.name, count))
         for attempt in lenders:  # From now, not from the commit: it may end in between, and must then return them.
             if not attempt.lent and (execution := coordinator.executions.get(attempt.id)):
-                execution.holds_permits = True
+                execution.regain(now)
         if not coordinator.gone:
             if unused := count - flow.granted:
                 coordinator.engine.scheduler.give_back(self.lane, unused)
@@ -90,7 +90,7 @@ class Permits:
                 scheduler.set_priority(seat.lane, flow.priority)
             scheduler.demand(seat.lane, flow.wanted, now, seat.tokens)
             if flow.returning or seat.lane.returning:
-                scheduler.returning(seat.lane, len(flow.returning))
+                scheduler.returning(seat.lane, sum(not each.pays for each in flow.returning.values()))
             if node.end:
                 self.vacate(seat)
 

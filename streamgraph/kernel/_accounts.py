@@ -8,6 +8,7 @@ import msgspec
 from streamgraph.vocabulary.outcomes import Usage
 from streamgraph.vocabulary.plans import Reserve
 
+SLACK = 1e-9  # Ten times 0.1 must fit in 1.0.
 RUN = "run"
 REPORTED = ("tokens", "usd", "tool_calls")
 UNITS = (*REPORTED, "compute_seconds")
@@ -37,6 +38,10 @@ class Account:
         self.limits: dict[str, float] = {unit: terms[unit] for unit in UNITS if unit in terms}
         self.holds = terms.get("on_exhausted") == "hold"
         self.reported: tuple[tuple[str, str], ...] = ()  # What has been recorded under these terms.
+
+    @property
+    def overspent(self) -> bool:
+        return any(self.spent[unit] > limit + SLACK for unit, limit in self.limits.items())
 
 
 class Reservation(msgspec.Struct, gc=False):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamgraph.admission import Admitted
 from streamgraph.kernel import _attempts, _closing, _work
-from streamgraph.kernel._accounts import REPORTED, RUN, UNITS, Account, Amounts, Costs, Reservation, no_amounts
+from streamgraph.kernel._accounts import REPORTED, RUN, SLACK, UNITS, Account, Amounts, Costs, Reservation, no_amounts
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import POLICY, Failure, Usage
 from streamgraph.vocabulary.plans import Budget
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
     from streamgraph.kernel._node import Node
 
-SLACK = 1e-9  # Ten times 0.1 must fit in 1.0.
 INSTANT = 1e-6  # Seconds. A date as a float is not much finer.
 WARN_AT = 0.8
 WAKE_AT_ONCE = 64  # Reconsidering every starved operator at each settlement would cost their number squared.

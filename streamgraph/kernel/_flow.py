@@ -79,8 +79,9 @@ class Flow(msgspec.Struct, eq=False):
         node, kernel = self.node, self.node.kernel
         left = count
         while left and self.returning:
-            attempt = self.returning.pop(next(iter(self.returning)))
-            attempt.lent, attempt.since = False, kernel.now
+            free = (id for id, each in self.returning.items() if not each.pays)  # The scheduler serves those first.
+            attempt = self.returning.pop(next(free, None) or next(iter(self.returning)))
+            attempt.lent, attempt.pays, attempt.since = False, False, kernel.now
             kernel.active += 1
             _attempts.record(attempt, "AttemptContinued")
             kernel.commands.append(Continue(attempt))

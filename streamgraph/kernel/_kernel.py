@@ -54,6 +54,7 @@ class Kernel(msgspec.Struct, eq=False):
     nodes: dict[str, Node] = {}
     attempts: dict[int, Attempt] = {}
     questions: dict[str, Question] = {}
+    lapsed: dict[str, Question] = {}  # Requests for permission whose attempt ended before an answer came.
     doubts: dict[int, Doubt] = {}
     receipts: dict[str, Receipt] = {}
     effects: dict[tuple[str, tuple[Ref, ...]], list[tuple[Node, Work]]] = {}  # By agent and arguments.

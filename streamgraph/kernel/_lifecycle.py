@@ -108,6 +108,7 @@ class Attempt(msgspec.Struct, eq=False):
     fenced: bool = False  # What it reports feeds nothing.
     interrupted: bool = False
     lent: bool = False  # It holds no permits for now.
+    pays: bool = False  # It gets them back as a new request would, within its pools' rates.
     overruled: Failure | None = None  # Why external work was interrupted, which is how it will have failed.
     usage: Usage | None = None
     reservation: Reservation | None = None

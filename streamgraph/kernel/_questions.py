@@ -39,6 +39,9 @@ class Question(msgspec.Struct):
     terms: Terms
     attempt: Attempt | None = None  # The one that asks for permission.
 
+    def repeats(self, other: Question) -> bool:
+        return self.work is other.work and (self.subject, self.terms) == (other.subject, other.terms)
+
     @property
     def schema(self) -> Schema | None:
         """What the value that goes on must fit."""
@@ -90,8 +93,17 @@ def _open(node: Node, work: Work, subject: Ref, terms: Terms, causes: tuple[int,
     return question
 
 
+def find(kernel: Kernel, id: str) -> Question | None:
+    """An open question. A request for permission that was asked again after a restart also goes by its old id."""
+    if old := kernel.lapsed.get(id):
+        return next((each for each in kernel.questions.values() if each.repeats(old)), None)
+    return kernel.questions.get(id)
+
+
 def withdraw(kernel: Kernel, id: str) -> None:
     if question := kernel.questions.pop(id, None):
+        if question.attempt:
+            kernel.lapsed[id] = question
         causes, key = (question.position, kernel.cause), question.work.key.text or None
         kernel.record("GateWithdrawn", question.node.name, causes, key=key, data={"gate": id})
 
@@ -106,6 +118,7 @@ def answer(question: Question, decision: str, supplied: Ref | None, actor: Actor
     fields = {"key": work.key.text or None, "value": supplied, "data": data, "actor": actor}
     causes = (kernel.record("GateAnswered", node.name, causes, **fields).position,)
     if attempt := question.attempt:
+        kernel.lapsed = {id: old for id, old in kernel.lapsed.items() if not question.repeats(old)}
         attempt.question, attempt.permitted = None, decision == "approve"
         _attempts.ask_back(attempt)
     elif question.terms.topic == "repeat" and decision == "approve":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamgraph.contract import Item, Key
 from streamgraph.kernel import _advice, _questions, _work
-from streamgraph.kernel._attempts import interrupt, record
+from streamgraph.kernel._attempts import ask_back, interrupt, record
 from streamgraph.kernel._effects import note_effect
 from streamgraph.kernel._lifecycle import Attempt
 from streamgraph.vocabulary import facts
@@ -90,6 +90,12 @@ def _on_stalled(attempt: Attempt, fact: facts.Stalled) -> None:
     attempt.node.flow.touch()
 
 
+def _on_paced(attempt: Attempt, fact: facts.Paced) -> None:
+    _lend(attempt, "rate")
+    attempt.pays = True
+    ask_back(attempt)
+
+
 def _on_permission_asked(attempt: Attempt, fact: facts.PermissionAsked) -> None:
     _lend(attempt, "permission")
     _questions.ask_permission(attempt, fact.subject)
@@ -122,6 +128,7 @@ HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.ToolUsed: _on_tool_used,
     facts.Identified: _unless_fenced(_on_identified),
     facts.Stalled: _unless_fenced(_on_stalled),
+    facts.Paced: _unless_fenced(_on_paced),
     facts.PermissionAsked: _unless_fenced(_on_permission_asked),
     facts.AdviceTaken: _unless_fenced(lambda attempt, fact: _advice.deliver(attempt)),
 }

@@ -163,6 +163,7 @@ class Agent(Generic[P, R]):
         self.effect: Effect = effect
         self.tools: tuple[str, ...] = (tools,) if isinstance(tools, str) else tuple(tools)
         self.tool_effects: dict[str, Effect] = {}
+        self.needs: dict[str, float] = {}  # Pools that every attempt takes, whatever the plan says.
         self.requires_gate: bool = requires_gate
         self.description = (getattr(function, "__doc__", None) or "").strip().partition("\n")[0]
         self.description = self.description if description is None else description
@@ -175,6 +176,7 @@ class Agent(Generic[P, R]):
             self.unpriced |= inner.unpriced
             self.tools = self.tools or inner.tools
             self.tool_effects |= inner.tool_effects
+            self.needs |= inner.needs
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
         return self.function(*arguments, **keywords)

@@ -42,6 +42,8 @@ class Session(Protocol):
 
     async def flush(self) -> None: ...
 
+    async def pace(self) -> None: ...
+
     async def lend(self, fact: facts.Stalled | facts.PermissionAsked) -> None:
         """Report a wait, give back the permits, and return once they have been granted again."""
 
@@ -70,6 +72,7 @@ class Briefing:
         self._session = session
         self._attempt = session.attempt
         self._node, self._work = session.attempt.node, session.attempt.work
+        self._outdated = self._work.checkpoint if self._work.checkpoint and self._starts_over() else None
 
     @property
     def run_id(self) -> str:
@@ -193,8 +196,22 @@ class Briefing:
 
     def restore(self, type: Any = Any) -> Any:
         """The last checkpoint of this piece of work, decoded to `type`; None if there is none."""
-        checkpoint = self._work.checkpoint
+        checkpoint = self._checkpoint
         return checkpoint and decoder(type)(checkpoint.value, self._session.fetch)
+
+    @property
+    def _checkpoint(self) -> facts.Checkpointed | None:
+        return None if self._work.checkpoint is self._outdated else self._work.checkpoint
+
+    def _starts_over(self) -> bool:
+        """A fresh private copy lacks the files that an earlier checkpoint counts on, so that work is done again.
+
+        Not so if more than files depends on it: an effect, a runtime's session, or a journal, whose keeper replays it.
+        """
+        work, node = self._work, self._node
+        repeatable = node.admitted.effects[work.agent] == "idempotent" and work.effects == (node.name,)
+        has_acted = bool(work.effects) and not repeatable
+        return self.workspace_access == "private" and not (has_acted or work.runtime_id or work.journal)
 
     def journal(self, type: Any = Any) -> list[Any]:
         """What every attempt at this piece of work has given to `append`, in order, each decoded to `type`."""

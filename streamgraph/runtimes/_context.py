@@ -9,7 +9,7 @@ from streamgraph.kernel import unread_advice
 from streamgraph.runtimes._briefing import Briefing, Session, key_text
 from streamgraph.values import encode, fingerprint, jsonable, storable
 from streamgraph.vocabulary import facts
-from streamgraph.vocabulary.errors import BadLimit, BadValue, Fenced
+from streamgraph.vocabulary.errors import BadLimit, BadValue, Fenced, Overspent
 from streamgraph.vocabulary.outcomes import Usage
 
 P = ParamSpec("P")
@@ -146,11 +146,20 @@ class Context(Briefing):
         await self._session.report(facts.Checkpointed(self._attempt.id, self._session.stow(entry), self._sent, True))
 
     async def proceed(self) -> None:
-        """Call this before a costly step. It flushes, and raises `Fenced` if the step's result would feed nothing."""
+        """Call this before a costly step. It flushes, and raises `Fenced` if the step would feed nothing.
+
+        So it does if a budget is overspent. That costs no retry, and the work goes on if the budget is raised.
+        """
         if not self._attempt.fenced:
             await self._session.flush()
         if self._attempt.fenced or self._session.interrupted:
             raise Fenced(f"attempt {self.attempt} of {self.operator!r} was told to stop")
+        if not self._attempt.external and (spent := next((it for it in self._node.accounts if it.overspent), None)):
+            raise Overspent(f"the budget of {spent.scope} is overspent")
+
+    async def pace(self) -> None:
+        """Call this before each request to a provider but the first, to take another turn in the pools' rates."""
+        await self._session.pace()
 
     async def ask_permission(self, request: object) -> bool:
         """Wait, holding no permits, until a user approves or rejects the request."""
@@ -211,6 +220,7 @@ class BlockingContext(Briefing):
     checkpoint = _blocking(Context.checkpoint)
     append = _blocking(Context.append)
     proceed = _blocking(Context.proceed)
+    pace = _blocking(Context.pace)
     ask_permission = _blocking(Context.ask_permission)
     advice = _blocking(Context.advice)
     milestone = _blocking(Context.milestone)

@@ -113,7 +113,7 @@ class Party:
 
 
 class Lane(Generic[T]):
-    """The identical attempts of one operator of one run. Callers read `tag`, `demand`, `running` and `metered`."""
+    """The identical attempts of one operator of one run."""
 
     # Defaults are on the class, so that a lane that never waits is cheap to make.
     demand = 0
@@ -146,6 +146,11 @@ class Lane(Generic[T]):
             if pool.rate.tpm < inf:
                 return True
         return False
+
+    @property
+    def paced(self) -> bool:
+        """Whether one of its pools has a rate, or is reopening after a cool-down."""
+        return any(pool.paced for pool in self.pools)
 
     @property
     def probing(self) -> bool:

@@ -119,7 +119,7 @@ class Stock:
 
     def charge(self, lane: Lane[Any], count: int, now: float) -> None:
         """Charge rates for attempts that start. Paced pools start them one by one."""
-        if any(pool.paced for pool in lane.pools):
+        if lane.paced:
             assert count == 1
             tokens = lane.estimate()
             for pool in lane.pools:

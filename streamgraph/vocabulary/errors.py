@@ -119,3 +119,7 @@ class AttemptLost(Exception):
 
 class Fenced(Exception):
     """Raised in an agent whose attempt was cancelled or superseded: nothing that it does counts any more."""
+
+
+class Overspent(Fenced):
+    """Raised in an agent that is to stop for lack of budget. It goes on from its checkpoint if it is given more."""

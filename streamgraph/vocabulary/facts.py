@@ -174,6 +174,10 @@ class Lost(AttemptFact, tag=35):
     """Whatever ran it has vanished."""
 
 
+class Paced(AttemptFact, tag=36):
+    """It is about to make another request, which its pools' rates must allow."""
+
+
 Fact = (
     Started
     | Suspended
@@ -201,6 +205,7 @@ Fact = (
     | ToolUsed
     | Identified
     | Lost
+    | Paced
 )
 
 

@@ -12,7 +12,11 @@ from streamgraph.vocabulary import controls as c
 
 def answer_gate(batch: Batch, control: c.AnswerGate) -> Action:
     questions = batch.kernel.questions
-    if not (question := questions.get(control.gate)):
+    if not (question := _questions.find(batch.kernel, control.gate)):
+        if (old := batch.kernel.lapsed.get(control.gate)) and old.work.open:
+            raise Refusal(
+                f"the attempt that asked {old.id} was interrupted; answer once it has asked again"
+            )
         raise Refusal(f"no gate {control.gate!r} is open; the open ones are: {listing(questions)}")
     batch.claim(question.id, f"gate {question.id}")
     approvers, supplying = question.terms.approvers, control.decision == "supply"
