@@ -36,9 +36,10 @@ class Runs:
         if not self._suggest:
             raise RunNotFound(_NoSuchRun(self._db.name, run, []))
         nearby = self._db.rows(
-            "SELECT * FROM (SELECT id FROM runs WHERE id < ?1 ORDER BY id DESC LIMIT 3) AS earlier UNION ALL"
-            " SELECT * FROM (SELECT id FROM runs WHERE id > ?1 ORDER BY id LIMIT 3) AS later UNION ALL"
+            "SELECT * FROM (SELECT id FROM runs WHERE id < ? ORDER BY id DESC LIMIT 3) AS earlier UNION ALL"
+            " SELECT * FROM (SELECT id FROM runs WHERE id > ? ORDER BY id LIMIT 3) AS later UNION ALL"
             " SELECT * FROM (SELECT id FROM runs ORDER BY number DESC LIMIT 20) AS newest",
+            run,
             run,
         )
         raise RunNotFound(_NoSuchRun(self._db.name, run, [name for (name,) in nearby]))

@@ -59,8 +59,8 @@ def append(sql: sqlite3.Connection, entries: Sequence[Entry], known: dict[str, t
         for payload in entry.payloads:
             # The update mends a damaged copy, which a new run must not inherit.
             sql.execute(
-                "INSERT INTO blobs VALUES (NULL, ?1, ?2, ?3)"
-                " ON CONFLICT (digest) DO UPDATE SET content = ?3 WHERE base IS ?2 AND content IS NOT ?3",
+                "INSERT INTO blobs VALUES (NULL, ?, ?, ?) ON CONFLICT (digest) DO UPDATE SET content = excluded.content"
+                " WHERE base IS excluded.base AND content IS NOT excluded.content",
                 payload,
             )
             sql.execute(

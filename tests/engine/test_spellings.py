@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 from engine.common import chain, echo, single
-from support import all_records
+from support import all_records, check_replays
 
 import streamgraph as sg
+from streamgraph.contract import PerItem
 
 
 async def last(value, ctx: sg.Context):
@@ -142,3 +143,17 @@ async def test_a_control_takes_a_number_as_a_key_and_says_how_long_a_batch_may_b
         assert (await run.control({"type": "cancel_operator", "operator": "ask", "key": 1})).applied
         for batch in ([], [sg.Stop()] * 1001):
             assert "1 to 1,000 controls" in (await run.control(batch)).reason
+
+
+async def test_a_kind_for_each_item_needs_only_on_row(db):
+    class Each(PerItem):
+        name = "each"
+
+        def on_row(self, op, key, items):
+            op.run(key, [item.value for item in items], items)
+
+    g = sg.Graph("own")
+    g.output = g.operator(Each, "double", lambda number: 2 * number, g.input.items)
+    async with sg.Host(tmp := db.with_name("own.db")) as host:
+        assert await (await host.start(g, [1, 2, 3])).result() == [2, 4, 6]
+    check_replays(tmp, [Each])
