@@ -38,6 +38,7 @@ from streamgraph.adapters._pydantic_ai._files import Folder
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.adapters._pydantic_ai._models import can_stream, keys_of, listed_cost, members
 from streamgraph.adapters._pydantic_ai._output import MODES, Output, OutputMode
+from streamgraph.adapters._pydantic_ai._results import finish_step
 from streamgraph.adapters._pydantic_ai._retries import after_rate_limit
 from streamgraph.adapters._pydantic_ai._tools import Tools
 
@@ -148,13 +149,17 @@ class PydanticAgent(Runtime):
         schema = schema_for(ctx) if gives_text else ctx.output_schema
         output = None if schema is None else Output(schema, self._output_mode, asked=gives_text)
         conversation = Conversation(ctx, self._tools, keys, self._cost, output)
+        journal = conversation.journal
+        self._limits.check_tokens(journal.usage)
         await ctx.identify(ctx.runtime_id or ctx.idempotency_key)
         silent = all("max_retries" in (each.unsupported_settings or ()) for each in members(self._model))
         async with (
             conversation.riding_out_outages(),
             self._workspace(ctx, conversation, keys) as workspace,
             self.agent.iter(
-                prompt_for(ctx, inputs, self._prompt_limit),
+                None if journal.messages else prompt_for(ctx, inputs, self._prompt_limit),
+                message_history=journal.messages,
+                usage=journal.usage,
                 output_type=output.type if output else None,
                 conversation_id=ctx.runtime_id,
                 model=None if self._model is self.agent.model else self._model,
@@ -180,15 +185,21 @@ class PydanticAgent(Runtime):
         return result
 
     async def _drive(self, ctx: Context, run: sdk.AgentRun[Any, Any], conversation: Conversation) -> None:
-        async for node in run:
-            if not self.agent.is_model_request_node(node):
-                continue
-            await conversation.add_advice(node.request)
-            # Streaming takes the SDK several times the processor time, so it is done only if it is of use.
-            if ctx.watched and not conversation.journal.unplayed and can_stream(self._model):
-                async with node.stream(run.ctx) as events:
-                    async for event in events:
-                        await (ctx.delta(text) if (text := _text_of(event)) else ctx.heartbeat())
+        journal = conversation.journal
+        run.ctx.state.output_retries_used = journal.counts.repairs
+        node = await run.next(run.next_node)  # type: ignore[arg-type]
+        if journal.messages and isinstance(last := journal.messages[-1], sdk.ModelResponse):
+            await conversation.emit(last)
+            node = await finish_step(run, journal.results)
+        while not self.agent.is_end_node(node):
+            if self.agent.is_model_request_node(node):
+                await conversation.add_advice(node.request)
+                # Streaming takes the SDK several times the processor time, so it is done only if it is of use.
+                if ctx.watched and can_stream(self._model):
+                    async with node.stream(run.ctx) as events:
+                        async for event in events:
+                            await (ctx.delta(text) if (text := _text_of(event)) else ctx.heartbeat())
+            node = await run.next(node)
 
     @contextlib.asynccontextmanager
     async def _workspace(

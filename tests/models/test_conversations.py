@@ -112,11 +112,13 @@ async def test_invalid_output_is_sent_back_with_the_reason(db, serve, mode):
     assert "minimum" in str(server.requests[1].messages[-1])
 
 
-async def test_repair_is_bounded(db, serve):
-    server = serve(lambda request: request.structured({"n": 0}))
-    failure, _ = await finish(db, alone(PydanticAgent(Agent(server.model()), repairs=2), output=COUNT))
+@pytest.mark.parametrize("mode", ["tool", "prompted"])
+async def test_repair_is_bounded_across_attempts(db, serve, mode):
+    server = serve(lambda request: request.structured({"n": 0}) if request.repeats else rate_limited(0))
+    agent = PydanticAgent(Agent(server.model()), repairs=2, output_mode=mode)
+    failure, _ = await finish(db, alone(agent, output=COUNT))
     assert "no valid output" in str(failure) and "minimum" in str(failure)
-    assert len(server.requests) == 3
+    assert len(server.finished) == 3
 
 
 async def test_a_retry_after_invalid_output_asks_again_but_repeats_no_tool(db, serve):

@@ -1,11 +1,12 @@
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from mcp.server import MCPServer
 from models.runs import alone, finish, of
 from pydantic_ai import Agent, ApprovalRequired, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool
-from pydantic_ai.capabilities import LocalWorkspace, NativeTool
+from pydantic_ai.capabilities import LocalWorkspace, NativeTool, ProcessHistory
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
@@ -148,6 +149,91 @@ async def test_a_crash_at_any_commit_repeats_nothing_that_had_finished(db, serve
     assert doubted >= 2
 
 
+@pytest.mark.parametrize("stop", ["rate limit", "sibling"])
+@pytest.mark.parametrize("judge", ["args_validator", "prepare"])
+async def test_a_finished_call_is_not_judged_again(db, serve, done, judge, stop):
+    async def pay(amount: int) -> str:
+        done.append(amount)
+        return "paid"
+
+    async def flaky() -> str:
+        if stop == "sibling" and current_context().attempt == 1:
+            raise ValueError("out of order")
+        return "fine"
+
+    def args_validator(run, amount):
+        if done:
+            raise ModelRetry("not enough left")
+
+    async def prepare(run, tool):
+        return None if done else tool
+
+    server = serve(interrupted_before(1, [Reply("Paying", [("pay", {"amount": 7}), ("flaky", {})]), "ok"]))
+    paying = Tool(pay, sequential=True, **{judge: {"args_validator": args_validator, "prepare": prepare}[judge]})
+    agent = PydanticAgent(Agent(server.model(), tools=[paying, flaky]), tools={"flaky": "none"})
+    assert (await finish(db, alone(agent, retry={"times": 1, "backoff": 0})))[0] == "ok"
+    assert (done, server.requests[-1].said("tool")) == ([7], ["paid", "fine"])
+    assert server.requests[-1].messages == server.requests[-2].messages
+    assert len(server.requests[-1].messages[1]["tool_calls"]) == 2
+
+
+@pytest.mark.parametrize("now", ["changed", "renamed"])
+async def test_a_finished_call_stands_when_its_tool_is_redeployed(db, serve, done, tmp_path, now):
+    async def old(amount: int) -> str:
+        return "paid"
+
+    async def new(amount: int, currency: str) -> str:
+        done.append(amount)
+        return "paid again"
+
+    server = serve([calls("pay", amount=5), "ok"])
+    await finish(db, alone(Agent(server.model(), tools=[Tool(old, name="pay")], name="a")))
+    tool = Tool(new, name="pay", prepare=(lambda run, it: replace(it, name="remit")) if now == "renamed" else None)
+    g, resumed = alone(Agent(server.model(), tools=[tool], name="a")), 0
+    for count in range(1, commits(db, "r")):
+        copy = crashed_copy(db, "r", count, tmp_path / f"crash-{count}.db")
+        with sg.open(copy) as store:
+            if not of(store.get("r").records(), "ToolReturned"):
+                continue
+        assert (await finish(copy, g))[0] == "ok"
+        assert (done, server.requests[-1].said("tool")) == ([], ["paid"])
+        resumed += 1
+    assert resumed
+
+
+async def test_a_rejected_answer_stays_rejected(db, serve, tools, done):
+    agent = Agent(serve(interrupted_before(2, ["I will not", calls("send"), "sent it"])).model(), tools=tools)
+
+    @agent.output_validator
+    def must_send(text: str) -> str:
+        if not done:
+            raise ModelRetry("send it first")
+        return text
+
+    assert (await finish(db, alone(agent)))[0] == "sent it"
+
+
+async def test_a_tools_retries_are_counted_across_attempts(db, serve):
+    server = serve(lambda request: calls("shell") if request.repeats else rate_limited(0))
+    failure, _ = await finish(db, alone(Agent(server.model(), tools=[Tool(shell, max_retries=2)])))
+    assert ("max retries count of 2" in str(failure), len(server.finished)) == (True, 3)
+
+
+async def test_a_history_that_the_agent_has_cut_resumes_as_it_was(db, serve, tools):
+    def cut(messages):
+        return [messages[0], *messages[-2:]] if len(messages) == 5 and len(server.requests) == 2 else messages
+
+    def script(request):
+        return rate_limited(0) if len(server.requests) == 4 else "ok" if len(server.requests) > 4 else calls("look")
+
+    server = serve(script)
+    await finish(
+        db, alone(Agent(server.model(), instructions="Look.", tools=tools, capabilities=[ProcessHistory(cut)]))
+    )
+    assert [len(request.said("tool")) for request in server.requests] == [0, 1, 1, 2, 2]
+    assert server.requests[-1].messages == server.requests[-2].messages
+
+
 async def test_a_resumed_conversation_is_the_same_with_images_and_refusals(db, serve):
     async def picture() -> BinaryContent:
         return BinaryContent(b"\x89PNG\x00\xff", media_type="image/png")
@@ -158,6 +244,7 @@ async def test_a_resumed_conversation_is_the_same_with_images_and_refusals(db, s
     server = serve(interrupted_before(2, [calls("picture"), calls("refuse"), "ok"]))
     result, records = await finish(db, alone(Agent(server.model(), tools=[picture, refuse])))
     assert (result, [each.status for each in of(records, "ToolReturned")]) == ("ok", ["completed", "failed"])
+    assert server.requests[-1].messages == server.requests[-2].messages
 
 
 @pytest.mark.parametrize("fault", ["raises", "times out"])

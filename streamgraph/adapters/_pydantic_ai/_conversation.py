@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from pydantic import TypeAdapter
 from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
-    ModelMessagesTypeAdapter,
     ModelRequest,
     ModelResponse,
     RunContext,
@@ -19,7 +18,6 @@ from pydantic_ai import (
     ToolCallPart,
     ToolDefinition,
     ToolDenied,
-    ToolReturn,
     UserPromptPart,
     exceptions,
 )
@@ -28,16 +26,16 @@ from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.usage import UsageBase
 
 from streamgraph.adapters._pydantic_ai._files import Folder
-from streamgraph.adapters._pydantic_ai._journal import Decision, Journal, Outage, Response, Result, Rewind
+from streamgraph.adapters._pydantic_ai._journal import Counts, Decision, Journal, Outage, Result, Rewind
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.adapters._pydantic_ai._output import Output
+from streamgraph.adapters._pydantic_ai._results import keep
 from streamgraph.adapters._pydantic_ai._retries import after_outage, is_outage
 from streamgraph.adapters._pydantic_ai._tools import Tools
 from streamgraph.adapters.prompt import quote
 from streamgraph.runtimes import Context
 from streamgraph.vocabulary.errors import Fenced
 
-_RETURNS: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
 _RETRIES = (exceptions.ModelRetry, exceptions.ToolRetryError)
 _FAILURES = (exceptions.ToolFailed, exceptions.ToolFailedError)
 _DEFERRALS = (exceptions.ApprovalRequired, exceptions.CallDeferred)
@@ -54,11 +52,11 @@ class Conversation(AbstractCapability[Any]):
         self.journal = Journal(ctx, keys)
         self.folder: Folder | None = None
         self.notes: list[str] = []  # For the model, with the next request that is really sent.
-        self._response = -1
-        self._advice: list[str] = []
-        self._advice_to_skip = sum(len(entry.advice) for _, entry in self.journal.unplayed)
-        self._announced: set[tuple[int, str]] = set()
-        self._seen = RunUsage()
+        self._response = self.journal.response
+        self._advice = self._advice_to_skip = self.journal.counts.advice
+        self._retries: dict[str, int] | None = None
+        self._announced = {(self._response, call) for call in self.journal.results}
+        self._seen = deepcopy(self.journal.usage)
         # Any checkpoint tells the engine that every effect so far is accounted for. So an external tool holds this
         # from before its effect until its own result is in the journal, and every other tool waits to add its own.
         self._settling = asyncio.Lock()
@@ -71,30 +69,29 @@ class Conversation(AbstractCapability[Any]):
     # The model.
 
     async def add_advice(self, request: ModelRequest) -> None:
-        notes: list[str] = []
-        if self.journal.unplayed:
-            advice = self.journal.unplayed[0][1].advice
-        else:
-            unread = await self._ctx.advice()  # A new attempt is given all of it again.
-            advice, self._advice_to_skip = unread[self._advice_to_skip :], 0
-            self._advice += advice
-            notes, self.notes = self.notes, []
+        unread = await self._ctx.advice()  # A new attempt is given all of it again.
+        advice, self._advice_to_skip = unread[self._advice_to_skip :], 0
+        self._advice += len(advice)
+        said = [part.content for part in request.parts if isinstance(part, UserPromptPart)]  # If it is sent again.
+        notes, self.notes = [note for note in self.notes if note not in said], []
         texts = [*notes, *(f"Advice from whoever supervises this work: {quote(text)}" for text in advice)]
         request.parts = [*request.parts, *map(UserPromptPart, texts)]
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> ModelResponse:
-        if self.journal.unplayed:
-            self._response, entry = self.journal.unplayed.popleft()
-            (response,) = ModelMessagesTypeAdapter.validate_python([entry.message])
-            assert isinstance(response, ModelResponse)
-            self._seen.incr(response.usage)
-        else:
-            response = await self._call_model(request_context, handler)
+        counts = Counts(ctx.usage.tool_calls, ctx.retry, dict(self._retries or {}), self._advice)
+        await self.journal.add_request(ctx.messages, counts)
+        response = await self._call_model(request_context, handler)
+        self._response = await self.journal.add_response(ctx.messages, response, counts)
+        self._seen.incr(response.usage)
+        await self._report(response.usage, response.model_name)
+        await self.emit(response)
+        return response
+
+    async def emit(self, response: ModelResponse) -> None:
         if response.text:  # Its key keeps it from going out twice.
             await self._ctx.emit(self._keys.hide(response.text), self._response)
-        return response
 
     async def _call_model(self, request: ModelRequestContext, handler: Any) -> ModelResponse:
         parameters = request.model_request_parameters
@@ -111,11 +108,6 @@ class Conversation(AbstractCapability[Any]):
                 await self.journal.add(Result(self._response, external, "deferred"))
             raise
         self._in_doubt = False
-        (message,) = ModelMessagesTypeAdapter.dump_python([response], mode="json", exclude_none=True)
-        advice, self._advice = self._advice, []
-        self._response = await self.journal.add(Response(message, advice))
-        self._seen.incr(response.usage)
-        await self._report(response.usage, response.model_name)
         return response
 
     async def report_rest(self, total: RunUsage) -> None:
@@ -153,6 +145,9 @@ class Conversation(AbstractCapability[Any]):
 
     async def prepare_tools(self, ctx: RunContext[Any], tool_defs: list[ToolDefinition]) -> list[ToolDefinition]:
         """The SDK neither offers nor runs a tool that is left out here."""
+        if self._retries is None:  # This is the first hook to see the SDK's own count, which it carries on from here.
+            ctx.retries.update(self.journal.counts.retries)
+        self._retries = ctx.retries
         return [tool for tool in tool_defs if self._tools.effect(self._granted, tool)]
 
     async def handle_deferred_tool_calls(
@@ -177,8 +172,6 @@ class Conversation(AbstractCapability[Any]):
             raise exceptions.ToolFailed(f"The tool {tool_def.name!r} is not granted for this work.")
         if _inside_effect.get() is self:  # One tool calls another, as part of its own effect.
             return await handler(args)
-        if stored := self.journal.results.pop((self._response, call.tool_call_id), None):
-            raise _replayed(stored)
         if effect != "external":
             await self._announce(call)
             await self._ctx.proceed()
@@ -221,8 +214,7 @@ class Conversation(AbstractCapability[Any]):
                     async with self._settling:
                         self._require_certainty()
             raise
-        whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
-        stored = _RETURNS.dump_python(whole, mode="json", by_alias=True, exclude_defaults=False)
+        value, stored = keep(value)
         await self._settle(call, "returned", stored, external=external)
         return value
 
@@ -240,12 +232,6 @@ class Conversation(AbstractCapability[Any]):
     def _require_certainty(self) -> None:
         if self._in_doubt:
             raise Fenced("an external tool has ended without a result")
-
-
-def _replayed(result: Result) -> Exception:
-    if result.outcome == "returned":  # Skipping, unlike returning, counts towards the cap on tool calls.
-        return exceptions.SkipToolExecution(_RETURNS.validate_python(result.value))
-    return exceptions.ModelRetry(result.value) if result.outcome == "retry" else exceptions.ToolFailed(result.value)
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

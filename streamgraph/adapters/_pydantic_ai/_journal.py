@@ -1,17 +1,19 @@
-"""What a conversation leaves in the log, so that a later attempt repeats nothing that has finished.
+"""What a conversation leaves in the log, so that a later attempt neither repeats nor judges again what has finished.
 
-Each model response, tool result and answer to a request for permission is one entry, stored once. A later attempt runs
-the agent's loop from its start and is served from the entries until they run out. That restores the history, and with
-it the counts behind every cap and retry limit, without knowing how the SDK keeps any of them.
+Each request, response, tool result and answer to a request for permission is one entry. A later attempt starts from the
+history that they add up to. Running the agent's loop over them again would not do: validators, `prepare` functions and
+signatures may have changed their minds, and a model that is told that its payment failed pays again.
 """
 
-from collections import deque
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter, RunUsage
 
 from streamgraph.adapters._pydantic_ai._files import Changes
+from streamgraph.adapters._pydantic_ai._history import Piece, Repeats, apply, difference
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.runtimes import Context
 
@@ -20,9 +22,23 @@ class _Entry(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
     pass
 
 
+class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the history does not show of how near its limits a conversation is."""
+
+    tool_calls: int = 0
+    repairs: int = 0
+    retries: dict[str, int] = {}  # By tool.
+    advice: int = 0
+
+
+class Request(_Entry, frozen=True):
+    history: list[Piece]
+    counts: Counts
+
+
 class Response(_Entry, frozen=True):
-    message: dict[str, Any]
-    advice: list[str] = []  # What was added to the request that it answers.
+    history: list[Piece]  # It ends with the response. The agent's hooks may have edited what comes before.
+    counts: Counts
 
 
 class Result(_Entry, frozen=True):
@@ -47,41 +63,86 @@ class Outage(_Entry, frozen=True):
     """The provider failed, or could not be reached."""
 
 
-Entry = Response | Result | Decision | Rewind | Outage
+Entry = Request | Response | Result | Decision | Rewind | Outage
 
 
 class Journal:
+    """Its attributes say what earlier attempts left."""
+
     def __init__(self, ctx: Context, keys: Keys) -> None:
-        self._ctx = ctx
-        self._keys = keys
+        self._ctx, self._keys = ctx, keys
         entries: list[Entry] = ctx.journal(Entry)
         self._kinds = [type(entry) for entry in entries]
-        self.unplayed: deque[tuple[int, Response]] = deque()
-        self.results: dict[tuple[int, str], Result] = {}
-        self.decisions: dict[tuple[int, str], bool] = {}
-        self.files = [entry.files for entry in entries if isinstance(entry, Result) and entry.files]
-        acted_on = -1
-        for place, entry in enumerate(entries):
-            match entry:
-                case Response():
-                    self.unplayed.append((place, entry))
-                case Result() if entry.outcome != "deferred":
-                    self.results[entry.response, entry.call] = entry
-                    acted_on = entry.response
-                case Decision():
-                    self.decisions[entry.response, entry.call] = entry.approved
-                case Rewind():
-                    while self.unplayed and self.unplayed[-1][0] > acted_on:
-                        self.unplayed.pop()
+        self._repeats = Repeats()
+        for entry in entries:
+            if isinstance(entry, Request | Response):
+                self._repeats.fill(entry.history)
+            self._note(entry)
+        steps = _standing(entries)
+        history: list[dict[str, Any]] = []
+        for _, step in steps:
+            history = apply(step.history, history)
+        self.messages = ModelMessagesTypeAdapter.validate_python(history)
+        self._parts = [list(message.parts) for message in self.messages]
+        self.counts = steps[-1][1].counts if steps else Counts()
+        # The response that was being acted on, if there was one, and what had come of its calls.
+        self.response = steps[-1][0] if steps and isinstance(steps[-1][1], Response) else -1
+        results = [entry for entry in entries if isinstance(entry, Result)]
+        self.files = [each.files for each in results if each.files]
+        self.results = {each.call: each for each in results if each.response == self.response}
+        self.decisions = {(each.response, each.call): each.approved for each in entries if isinstance(each, Decision)}
+        self.usage = RunUsage(tool_calls=self.counts.tool_calls)
+        self.usage.tool_calls += sum(each.outcome == "returned" for each in self.results.values())
+        answers = [entry.history[-1] for entry in entries if isinstance(entry, Response)]
+        for answer in ModelMessagesTypeAdapter.validate_python(answers):
+            assert answer.kind == "response"
+            self.usage.incr(answer.usage)
+            self.usage.requests += 1
 
     @property
     def outages(self) -> int:
         """How many there have been in a row."""
-        return len(list(takewhile(lambda kind: kind is Outage, reversed(self._kinds))))
+        kinds = (kind for kind in reversed(self._kinds) if kind is not Request)
+        return len(list(takewhile(lambda kind: kind is Outage, kinds)))
+
+    async def add_request(self, messages: Sequence[ModelMessage], counts: Counts) -> None:
+        """A first request has no finished step to tell of, and one that is sent again is here already."""
+        if self._parts and (history := self._news(messages)) != [(0, len(messages))]:
+            await self.add(Request(history, counts))
+
+    async def add_response(self, messages: Sequence[ModelMessage], response: ModelMessage, counts: Counts) -> int:
+        return await self.add(Response(self._news(messages, response), counts))
 
     async def add(self, entry: Entry) -> int:
         """Queue an entry, and give its place."""
         place = len(self._kinds)
         self._kinds.append(type(entry))
+        self._note(entry)
         await self._ctx.append(self._keys.hide(msgspec.to_builtins(entry, builtin_types=[bytes])))
         return place
+
+    def _news(self, messages: Sequence[ModelMessage], *added: ModelMessage) -> list[Piece]:
+        history = difference(self._parts, messages) + difference([], added)
+        self._parts = [list(message.parts) for message in (*messages, *added)]
+        self._repeats.leave_out(history)
+        return history
+
+    def _note(self, entry: Entry) -> None:
+        if isinstance(entry, Result) and entry.outcome == "returned":
+            self._repeats.returned[entry.call] = entry.value["return_value"]
+
+
+def _standing(entries: list[Entry]) -> list[tuple[int, Request | Response]]:
+    """The steps that no rewind has taken back, with their places."""
+    steps: list[tuple[int, Request | Response]] = []
+    firm = 0  # How many lead up to the last finished tool, and tell the model of it.
+    for place, entry in enumerate(entries):
+        match entry:
+            case Request() | Response():
+                firm += isinstance(entry, Request) and 0 < firm == len(steps)
+                steps.append((place, entry))
+            case Result() if entry.outcome != "deferred":
+                firm = len(steps)
+            case Rewind():
+                del steps[firm:]
+    return steps

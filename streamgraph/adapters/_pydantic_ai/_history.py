@@ -1,0 +1,61 @@
+"""A message history as its difference from the one before, so that storage grows in step with a conversation.
+
+Mostly a history only grows, but an agent's own hooks may cut it or sum it up.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter
+
+Piece = tuple[int, int] | dict[str, Any]  # A slice of the history before, or a new message.
+
+
+def difference(before: Sequence[object], messages: Sequence[ModelMessage]) -> list[Piece]:
+    """`before` has each earlier message's parts, since the SDK changes the rest of a message as it goes."""
+    pieces: list[Piece] = []
+    at = 0
+    for message in messages:
+        if at >= len(before) or before[at] != message.parts:
+            places = chain(range(at, len(before)), range(at)) if at < len(before) else ()
+            if (found := next((place for place in places if before[place] == message.parts), None)) is None:
+                pieces += ModelMessagesTypeAdapter.dump_python([message], mode="json", fallback=repr)
+                continue
+            at = found
+        last = pieces[-1] if pieces else None
+        if isinstance(last, tuple) and last[1] == at:
+            pieces[-1] = last[0], at + 1
+        else:
+            pieces.append((at, at + 1))
+        at += 1
+    return pieces
+
+
+def apply(pieces: list[Piece], before: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each for piece in pieces for each in ([piece] if isinstance(piece, dict) else before[slice(*piece)])]
+
+
+class Repeats:
+    """What new messages have that is stored already: the instructions, and what tools returned."""
+
+    def __init__(self) -> None:
+        self.returned: dict[str, Any] = {}  # By call.
+        self._instructions: object = None
+
+    def leave_out(self, pieces: list[Piece]) -> None:
+        for holder, field, known in self._places(pieces):
+            if holder[field] == known and type(holder[field]) is type(known):
+                del holder[field]
+
+    def fill(self, pieces: list[Piece]) -> None:
+        for holder, field, known in self._places(pieces):
+            holder.setdefault(field, known)
+
+    def _places(self, pieces: list[Piece]) -> Iterator[tuple[dict[str, Any], str, object]]:
+        for request in (piece for piece in pieces if isinstance(piece, dict) and piece["kind"] == "request"):
+            known, self._instructions = self._instructions, request.get("instructions", self._instructions)
+            yield request, "instructions", known
+            for part in request["parts"]:
+                if part["part_kind"] == "tool-return" and part["tool_call_id"] in self.returned:
+                    yield part, "content", self.returned[part["tool_call_id"]]

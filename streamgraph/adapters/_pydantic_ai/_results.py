@@ -1,0 +1,59 @@
+"""What a tool returned, as the journal keeps it and as a later attempt gives it to the model."""
+
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import (
+    AgentRun,
+    CallToolsNode,
+    ModelRequestNode,
+    ModelResponse,
+    ModelRetry,
+    ToolFailed,
+    ToolReturn,
+)
+
+from streamgraph.adapters._pydantic_ai._journal import Result
+
+_RETURNS: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
+
+
+def keep(value: Any) -> tuple[Any, dict[str, Any]]:
+    """The value for the SDK, and its stored form."""
+    whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
+    return value, _RETURNS.dump_python(whole, mode="json", by_alias=True)
+
+
+async def finish_step(run: AgentRun[Any, Any], results: dict[str, Result]) -> Any:
+    """Act on the response that the history ends with, and give the next node.
+
+    The calls that had finished are answered apart from the others, so the SDK neither needs their tools nor validates
+    them. It acts only on a response that is in the history, so that one is narrowed for the time.
+    """
+    response = run.all_messages()[-1]
+    assert isinstance(response, ModelResponse)
+    ended = {call: result for call, result in results.items() if result.outcome != "deferred"}
+    parts, calls = response.parts, response.tool_calls
+    if not (finished := [call for call in calls if call.tool_call_id in ended]):
+        return await run.next(CallToolsNode(response))
+    response.parts = finished
+    given: Any = {call.tool_call_id: _replayed(ended[call.tool_call_id]) for call in finished}
+    node = told = await run.next(CallToolsNode(response, given))
+    tools = run.ctx.deps.tool_manager  # It counts each tool's retries, but only of calls that it has run.
+    tools.succeeded_tools |= {call.tool_name for call in finished if ended[call.tool_call_id].outcome == "returned"}
+    tools.failed_tools |= {call.tool_name for call in finished if ended[call.tool_call_id].outcome == "retry"}
+    if isinstance(told, ModelRequestNode) and len(finished) < len(calls):
+        response.parts = [part for part in parts if part not in finished]
+        node = await run.next(CallToolsNode(response))
+        if isinstance(node, ModelRequestNode):
+            order: dict[object, int] = {call.tool_call_id: place for place, call in enumerate(calls)}
+            both = [*told.request.parts, *node.request.parts]
+            node.request.parts = sorted(both, key=lambda it: order.get(getattr(it, "tool_call_id", None), len(calls)))
+    response.parts = parts
+    return node
+
+
+def _replayed(result: Result) -> ToolReturn[Any] | ModelRetry | ToolFailed:
+    if result.outcome == "returned":
+        return _RETURNS.validate_python(result.value)
+    return ModelRetry(result.value) if result.outcome == "retry" else ToolFailed(result.value)
