@@ -79,11 +79,15 @@ def _clash(given: Schema, wanted: Schema) -> str | None:
     if reason := schemas_clash(given, wanted):
         return reason
     # The empty list fits both, but nobody means to wire lists that agree on nothing else.
-    if given.get("type") == wanted.get("type") == "array":
+    if given.get("type") == "array" and _takes_lists(wanted):
         with suppress(BadValue):
             if reason := schemas_clash(item_schema(given), item_schema(wanted)):
                 return f"in the list's items, {reason}"
     return None
+
+
+def _takes_lists(wanted: Schema) -> bool:
+    return any(isinstance(case, dict) and case.get("type") == "array" for case in [wanted, *wanted.get("anyOf", ())])
 
 
 def _list_of(*schemas: Schema | None) -> Schema:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from streamgraph.runtimes import BlockingContext, agent
-from streamgraph.vocabulary.outcomes import Patched
+from streamgraph.vocabulary.outcomes import Outcome, Patched, Verified
 from streamgraph.workspaces._folders import locked, repository_of
 from streamgraph.workspaces._git import Entry, GitRefused, Index, WorkspaceError, explained, split
 from streamgraph.workspaces._scratch import Scratch, temporary_folder
@@ -20,6 +20,9 @@ from streamgraph.workspaces._writing import Unwritable, files_at, write_files
 
 _FILE_HEADER = re.compile(rb"^(?=diff --git )", re.MULTILINE)  # Every line of content has a prefix, so none matches.
 _APPLY = ("apply", "--cached", "--whitespace=nowarn")
+
+_Judged = Patched[Any] | Verified[Patched[Any]]
+_Result = _Judged | Outcome[_Judged]
 
 
 class Conflict(msgspec.Struct, frozen=True):
@@ -57,12 +60,13 @@ class _Refused(Exception):
 
 
 @agent(effect="idempotent")
-def merge_patches(ctx: BlockingContext, *results: Patched[Any] | list[Patched[Any]]) -> Merge:
+def merge_patches(ctx: BlockingContext, *results: _Result | list[_Result]) -> Merge:
     """Apply the patches of work done in private copies to the workspace, in order, and report those that conflict."""
     if ctx.workspace is None or ctx.workspace_access == "read":
         raise WorkspaceError(f"{ctx.operator!r} has nowhere to merge; give it workspace={{name: ..., access: write}}")
     folder = ctx.workspace.resolve()
-    patched = [each for result in results for each in (result if isinstance(result, list) else [result])]
+    offers = [_offer(each) for result in results for each in (result if isinstance(result, list) else [result])]
+    patched = [each for each, _ in offers]
     with (
         explained(f"patches cannot be merged into {str(folder)!r}"),
         locked(folder, exclusive=True),
@@ -72,7 +76,7 @@ def merge_patches(ctx: BlockingContext, *results: Patched[Any] | list[Patched[An
         journal: _Journal | None = ctx.restore(_Journal)
         earlier = journal.changes if journal else []
         names = files_at(folder, [change.name for change in earlier])
-        conflicts: dict[int, Conflict] = {}
+        conflicts = {place: Conflict(place, [], reason) for place, (_, reason) in enumerate(offers) if reason}
         for place, each in enumerate(patched):
             try:
                 names |= files_at(folder, _names_in(index, each.patch))
@@ -100,6 +104,19 @@ def merge_patches(ctx: BlockingContext, *results: Patched[Any] | list[Patched[An
             write_files(index, folder, unwritten)
     applied = [place for place in range(len(patched)) if place not in conflicts]
     return Merge([each.value for each in patched], applied, files, [conflicts[place] for place in sorted(conflicts)])
+
+
+def _offer(result: _Result) -> tuple[Patched[Any], str | None]:
+    """A result's value with what is to be applied of it, and the reason if it is held back."""
+    if isinstance(result, Outcome):
+        if result.value is None:
+            return Patched(None, b""), f"its work ended as {result.status}" + f": {result.error}" * bool(result.error)
+        result = result.value
+    if isinstance(result, Verified):
+        if result.verdict != "pass":
+            return Patched(result.artifact.value, b""), f"its verdict is {result.verdict}"
+        result = result.artifact
+    return result, None
 
 
 def _names_in(index: Index, patch: bytes) -> set[str]:

@@ -34,6 +34,39 @@ async def test_a_map_edits_copies_and_one_task_merges_them(repo, db, temp):
     assert git(repo, "status", "-s").splitlines() == [b" M b.txt", b"?? new"]
 
 
+@pytest.mark.parametrize("effect", ["none", "idempotent"])
+@pytest.mark.parametrize("access", ["private", "write"])
+async def test_a_checkpoint_never_counts_on_files_that_are_gone(access, effect, folder, db):
+    @sg.agent(effect=effect)
+    async def work(ctx) -> list[str]:
+        while (step := ctx.restore(int) or 0) < 3:
+            if (step, ctx.attempt) == (2, 1):
+                raise ValueError
+            put(ctx.workspace, {f"part{step}": ""})
+            await ctx.checkpoint(step + 1)
+        return sorted(path.name for path in ctx.workspace.glob("part*"))
+
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        run = await host.start(working(work, retry=1, workspace={"name": "project", "access": access}))
+        result = await run.result()
+    assert getattr(result, "value", result) == ["part0", "part1", "part2"]
+
+
+async def test_a_fresh_copy_does_not_repeat_an_effect(folder, db):
+    sent = []
+
+    async def work(ctx) -> None:
+        if not ctx.restore():
+            await ctx.commit_effect("work")
+            sent.append(ctx.attempt)
+            await ctx.checkpoint("sent")
+            raise ValueError
+
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        await (await host.start(working(work, retry=1))).result()
+    assert sent == [1]
+
+
 @pytest.mark.parametrize("ending", ["error", "timeout"])
 async def test_a_retry_starts_from_a_fresh_copy(ending, folder, db, temp):
     async def work(ctx) -> list[str]:
@@ -153,3 +186,45 @@ main = lambda host: host.start(merging(), {results!r}, id="r")
     ) + "by the user\n"
     assert (folder / "same").read_text() == "x\n" * 21
     assert (set(os.listdir(folder)), list(temp.iterdir())) == ({".gitignore", "a.txt", "same", "src", "z"}, [])
+
+
+def write_one(ctx, name: str) -> str:
+    if name == "broken":
+        raise ValueError("no luck")
+    put(ctx.workspace, {name: "x"})
+    return name
+
+
+def judge(edit: sg.Patched) -> sg.Verdict:
+    return sg.Verdict("pass" if edit.value == "good" else edit.value)
+
+
+@pytest.mark.parametrize(
+    ("stages", "names", "reasons"),
+    [
+        (["verify"], ["fail", "good", "uncertain"], ["verdict is fail", "verdict is uncertain"]),
+        (["settle"], ["broken", "good"], ["no luck"]),
+        (["verify", "settle"], ["fail", "good", "broken"], ["verdict is fail", "its work ended as"]),
+    ],
+)
+async def test_only_work_that_completed_and_passed_is_merged(stages, names, reasons, folder, db):
+    g, before = sg.Graph("careful"), contents(folder)
+    edits = g.map("edit", write_one, g.input.items, workspace="project")
+    edits = g.verify("judge", judge, edits) if "verify" in stages else edits
+    edits = g.all_settled("all", edits) if "settle" in stages else edits
+    g.output = g.task("merge", sg.merge_patches, edits, workspace=WRITE)
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        result = await (await host.start(g, names)).result()
+    assert result.applied == [1] and contents(folder).keys() - before.keys() == {"good"}
+    assert all(reason in each.reason for reason, each in zip(reasons, result.conflicts, strict=True))
+
+
+@pytest.mark.parametrize("through", [None, "verify"])
+async def test_a_merge_of_results_that_have_no_patch_is_refused(through, folder, db):
+    g = sg.Graph("no copies")
+    edits = g.map("edit", write_one, g.input.items)
+    edits = g.verify("judge", lambda it: "pass", edits) if through == "verify" else edits
+    g.output = g.task("merge", sg.merge_patches, edits, workspace=WRITE)
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        with pytest.raises(sg.PlanRejected, match="does not fit agent"):
+            await host.start(g, ["a"])
