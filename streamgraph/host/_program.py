@@ -1,8 +1,9 @@
 """A plan that is ready to run: admitted and encoded once, however many runs it then has."""
 
+import inspect
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from streamgraph.vocabulary.errors import BadValue, PlanRejected, RunConflict, R
 from streamgraph.vocabulary.facts import Started
 from streamgraph.vocabulary.grants import Grants
 from streamgraph.vocabulary.plans import UNNAMED, Budget, Plan
+from streamgraph.workspaces import merge_patches
 
 Source = Graph[Any] | Plan | Mapping[str, Any] | os.PathLike[str] | str
 
@@ -82,6 +84,8 @@ class Program:
             catalog.agents[name].check_ready()
             call = catalog.agents[name].call
             _ = call.decoders, call.check_result  # An annotation that nothing can fit is refused now, not mid-run.
+        if violations := [*_unfit_supervisor(plan, catalog), *_homeless_merges(plan, catalog)]:
+            raise PlanRejected(violations)
         self.annotations = Annotations(catalog, plan.operators)
         self.blobs: dict[bytes, bytes] = {}
         self._plan = stow(encode(plan.as_data()), self.blobs)
@@ -99,6 +103,32 @@ class Program:
         except BadValue as error:
             raise BadValue(f"the input of {self.plan.name!r}: {error}") from None
         return Started(self._plan, self._grants, value, stow(encode(dict(context)), blobs), nonce, self._kinds)
+
+
+def _unfit_supervisor(plan: Plan, catalog: Catalog) -> Iterator[Violation]:
+    """It would fail every turn, and the run would go on unsupervised."""
+    if not (plan.supervisor and (name := plan.supervisor.agent)):
+        return
+    call, fix = catalog.agents[name].call, "Write it as `async def supervisor(turn)`."
+    if call.wants_context:
+        fault = "does an operator's work, with a context, and cannot take a turn"
+        fix += " For a model, call it there with `turn.tools` as its tools, or use `sg.ask`."
+    elif not (call.is_async or inspect.iscoroutinefunction(inspect.unwrap(call.function))):
+        fault = "is a plain function, which cannot await a turn's calls"
+    elif not call.parameters or call.required > 1 or call.unfilled:
+        fault = "cannot be called with a turn and nothing else"
+        fix += " Bind other parameters with functools.partial."
+    else:
+        return
+    yield Violation("unfit_supervisor", "supervisor.agent", f"agent {name!r} {fault}", fix)
+
+
+def _homeless_merges(plan: Plan, catalog: Catalog) -> Iterator[Violation]:
+    merges = {name for name, agent in catalog.agents.items() if agent.function is merge_patches.function}
+    for index, spec in enumerate(plan.operators if merges else ()):
+        if merges.intersection(spec.agents) and (not spec.workspace or spec.workspace.access == "read"):
+            message, fix = f"operator {spec.name!r} has nowhere to merge", "Give it a workspace with `write` access."
+            yield Violation("workspace_required", f"operators[{index}].workspace", message, fix)
 
 
 def check_same_start(store: Store, info: RunInfo, new: Started, fetch: Fetch) -> Grants:

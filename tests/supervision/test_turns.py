@@ -226,10 +226,6 @@ async def cancels_itself(turn):
     raise asyncio.CancelledError
 
 
-def not_async(turn):
-    pass
-
-
 async def controls_for_ever(turn):
     while True:
         await turn.control(NOTE)
@@ -257,7 +253,6 @@ async def waits_for_ever(turn):
         (raises, "confused", 20),
         (exits, "SystemExit", 20),
         (cancels_itself, "CancelledError", 20),
-        (not_async, "async def", 20),
         (hang, "no answer within 5 s", 20),
         (waits_for_ever, "no answer within 5 s", 20),
         (controls_for_ever, "more than 100 controls", 120),
@@ -449,3 +444,21 @@ async def test_wake_on_saves_other_topics_for_the_next_wake(db):
 
     await finished(db, watched(supervisor, 1, 2, wake_on=["failure"]))
     assert told == [[("quiescent", None), ("completed", "t1"), ("completed", "t2")]]
+
+
+def plain(turn): ...
+async def greedy(turn, more): ...
+async def deaf(): ...
+
+
+@pytest.mark.parametrize(
+    ("unfit", "fault"),
+    [(plain, "plain function"), (greedy, "nothing else"), (deaf, "nothing else"), (None, "turn.tools")],
+)
+async def test_a_supervisor_that_could_take_no_turn_is_refused_at_the_start(unfit, fault, db):
+    g = sg.Graph("watched")
+    g.output = g.task("work", lambda: 1)
+    g.supervise(unfit or pytest.importorskip("pydantic_ai").Agent("test"))
+    async with sg.Host(db) as host:
+        with pytest.raises(sg.PlanRejected, match=fault):
+            await host.start(g)

@@ -93,9 +93,10 @@ async def test_bad_patches_are_conflicts_and_write_nothing(repo, db, tmp_path):
     assert (contents(repo, skip=None), contents(outside)) == before
 
 
-async def test_a_merge_without_a_workspace_says_so(db):
+@pytest.mark.parametrize("workspace", [None, {"name": "project", "access": "read"}])
+async def test_a_merge_with_nowhere_to_write_is_refused(workspace, db, folder):
     g = sg.Graph("lost")
-    g.output = g.task("merge", sg.merge_patches, g.input)
-    async with sg.Host(db) as host:
-        with pytest.raises(sg.RunFailed, match="nowhere to merge"):
-            await (await host.start(g, [])).result()
+    g.output = g.task("merge", sg.merge_patches, g.input, workspace=workspace)
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        with pytest.raises(sg.PlanRejected, match="nowhere to merge"):
+            await host.start(g, [])
