@@ -8,5 +8,16 @@ from streamgraph.assistant._conversation import Conversation
 from streamgraph.assistant._desk import Desk
 from streamgraph.assistant._mcp import serve_mcp
 from streamgraph.assistant._orchestrator import Answer, orchestrator
+from streamgraph.assistant._stages import rebudgeting
 
-__all__ = ["Answer", "Assistant", "Conversation", "Desk", "ask", "author_of", "orchestrator", "serve_mcp"]
+__all__ = [
+    "Answer",
+    "Assistant",
+    "Conversation",
+    "Desk",
+    "ask",
+    "author_of",
+    "orchestrator",
+    "rebudgeting",
+    "serve_mcp",
+]

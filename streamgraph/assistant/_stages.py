@@ -28,6 +28,7 @@ CLASSIFIER, DISPATCHER, PLANNER, STEERER = (
 HISTORY = "conversation"
 PROPOSE = "propose_graph"
 
+_UNITS = ("tokens", "usd", "tool_calls", "compute_seconds")
 _CHOICE = {
     "type": "object",
     "properties": {"shape": {"type": "string", "enum": ["loop", "graph", "unsure"]}, "agent": {"type": "string"}},
@@ -50,7 +51,7 @@ class Stages:
 
     def __init__(self, objective: str, budget: Mapping[str, Any], spent: Usage | None = None) -> None:
         self._objective = objective
-        units = {unit: budget[unit] for unit in ("tokens", "usd", "tool_calls", "compute_seconds") if unit in budget}
+        units = {unit: budget[unit] for unit in _UNITS if unit in budget}
         left = {unit: amount - getattr(spent, unit, 0) for unit, amount in units.items()}
         self._left = {unit: amount for unit, amount in left.items() if amount > 0}
 
@@ -95,6 +96,28 @@ class Stages:
 def following(operator: Json, reason: str) -> Json:
     """The control that adds a stage."""
     return {"type": "revise", "add": [operator], "output": operator["name"], "reason": reason}
+
+
+def rebudgeting(now: Snapshot, budget: Mapping[str, Any], operator: str | None = None) -> list[Json]:
+    """The controls, to be applied in turn, that give an `ask` run or one of its operators another budget.
+
+    A stage's budget is only a copy of the run's, so to raise either of them alone would get nowhere.
+    """
+    shared = {unit: amount for unit, amount in budget.items() if unit in _UNITS}
+    if operator is None:
+        whole, stages = budget, {name: shared for name in now.operators if name.startswith(OWN) and shared}
+    else:
+        numbers = {unit: amount for unit, amount in shared.items() if isinstance(amount, int | float)}
+        whole = {unit: it for unit, it in numbers.items() if operator.startswith(OWN) and it > now.budget.get(unit, it)}
+        stages = {operator: dict(budget)}
+    # No operator's budget may exceed the run's, so that goes first. A spent stage would then fail unless it is held.
+    waiting = [name for name in stages if whole and name in now.operators and now.operators[name].status != "completed"]
+    changes = [
+        *((name, {"on_exhausted": "hold"}) for name in waiting),
+        (None, whole),
+        *((name, ({"on_exhausted": "end"} if name in waiting else {}) | terms) for name, terms in stages.items()),
+    ]
+    return [{"type": "set_budget", "budget": terms, "operator": name} for name, terms in changes if terms]
 
 
 async def dispatch(

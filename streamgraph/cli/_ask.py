@@ -62,7 +62,7 @@ def ask(
 
         chat(assistant, id or "default", graph, source, db)
     else:
-        _follow(
+        follow_asked(
             assistant,
             lambda _: assistant.start(objective, graph=graph or "auto", id=id, source=source),
             db,
@@ -73,18 +73,13 @@ def ask(
 
 def resume_if_asked(run: str, source: str | None, db: str, grace: float, as_json: bool) -> None:
     """If `ask` started this run, follow it as that would, and exit."""
-    import msgspec
-
     from streamgraph.cli._setup import Setup
 
-    try:
-        setup = msgspec.json.decode(source or "", type=Setup)
-    except msgspec.DecodeError:
-        return
-    _follow(setup.assistant(db, grace), lambda host: host.resume(run), db, grace, as_json)
+    if setup := Setup.recall(source):
+        follow_asked(setup.assistant(db, grace), lambda host: host.resume(run), db, grace, as_json)
 
 
-def _follow(assistant: "Assistant", begin: "Begin", db: str, grace: float, as_json: bool) -> NoReturn:
+def follow_asked(assistant: "Assistant", begin: "Begin", db: str, grace: float, as_json: bool) -> NoReturn:
     import asyncio
 
     from streamgraph.assistant import author_of

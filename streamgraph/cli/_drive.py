@@ -50,18 +50,24 @@ def host_for(source: Source, code: Code, db: str, grace: float) -> Host:
 def check_code(run: StoredRun, source: Source, code: Code, graph: Graph[Any] | None, verb: str, db: str) -> None:
     """A run that a program started belongs to that program, so it is not taken only to be parked for want of code."""
     operators, agents = run.snapshot().operators, {*code.agents(), *(graph.agents if graph else ())}
-    for spec in parse_plan(run.plan()).operators:
+    plan = parse_plan(run.plan())
+    needs = []
+    for spec in plan.operators:
         lacking = [
             *(f"agent {name!r}" for name in spec.agents if name not in agents),
             *(f"pool {name!r}" for name in spec.needs or () if name not in code.limits(source.limits)),
             *(f"workspace {it.name!r}" for it in [spec.workspace] if it and it.name not in code.workspaces()),
         ]
         if lacking and (verb == "fork" or operators[spec.name].ended is None):
-            raise RunSuspended(
-                f"operator {spec.name!r} needs {lacking[0]}, and the run does not say where its code is, since a "
-                f"program started it. Name the file with its graph, `limits` and `workspaces`, or use --agents and "
-                f"--limit: {command(db, verb, run.info().id, 'FILE')}"
-            )
+            needs.append(f"operator {spec.name!r} needs {lacking[0]}")
+    if plan.supervisor and plan.supervisor.agent not in (None, *agents):  # Each wake would wait out its deadline.
+        needs.append(f"its supervisor needs agent {plan.supervisor.agent!r}")
+    if needs:
+        raise RunSuspended(
+            f"{needs[0]}, and the run does not say where its code is, since a program started it. Name the file with "
+            f"its graph, `limits` and `workspaces`, or use --agents and --limit: "
+            f"{command(db, verb, run.info().id, 'FILE')}"
+        )
 
 
 def drive(

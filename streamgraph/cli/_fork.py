@@ -69,12 +69,17 @@ def fork(
     """
     import asyncio
 
+    from msgspec.structs import replace
+
     from streamgraph.admission import parse_plan
+    from streamgraph.assistant import rebudgeting
     from streamgraph.builder import load_plan
+    from streamgraph.cli._ask import follow_asked
     from streamgraph.cli._code import is_python
     from streamgraph.cli._control import login_name
     from streamgraph.cli._drive import check_code, drive, host_for
     from streamgraph.cli._input import input_for
+    from streamgraph.cli._setup import Setup
     from streamgraph.cli._source import Source
     from streamgraph.vocabulary.outcomes import Actor
 
@@ -88,12 +93,10 @@ def fork(
     names = {spec["name"] for spec in old["operators"]}
     plan = load_plan(file) if file and not is_python(file) else None
     source = Source.recall(info, Source.of(None if plan else file, agents, limits, catalog))
-    code = source.load()
-    graph = code.graph(source.variable, info.graph) if source.graph else None
     changes: dict[str, Any] = {
         "at": at,
         "redo": "failed" if "failed" in redo else [_place(each, names) for each in redo],
-        "graph": plan or graph,
+        "graph": plan,
         "results": {_place(each, names): value for each, value in results.items()},
         "controls": [{"type": "set_budget", "budget": budget, "operator": operator, "group": group}] if budget else [],
         "repeat_effects": repeat_effects,
@@ -101,6 +104,20 @@ def fork(
         "actor": Actor("user", login_name()),
         "source": source.as_text(),
     }
+    if not source.graph and (setup := Setup.recall(info.source)):  # Only an assistant has its planner and supervisor.
+        setup = replace(setup, folder=source.folder, catalog=source.catalog, agents=source.agents, limits=source.limits)
+        changes |= {"source": setup.as_text()} | ({} if input is None else {"input": input})
+        if budget and not group:
+            with options.stored_run(db, run) as stored:
+                changes["controls"] = rebudgeting(stored.snapshot(at), budget, operator)
+        assistant = setup.assistant(db, grace)
+        if not dry_run:
+            follow_asked(assistant, lambda host: host.fork(run, id=id, **changes), db, grace, as_json)
+        _list(asyncio.run(_preview(assistant.host, run, changes)), as_json)
+        return
+    code = source.load()
+    graph = code.graph(source.variable, info.graph) if source.graph else None
+    changes["graph"] = plan or graph
     if input is not None and not info.imported:
         changes["input"] = input_for(plan or graph or parse_plan(old), code, input)
     if plan and graph:

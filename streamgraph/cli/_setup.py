@@ -1,7 +1,7 @@
-"""What `ask` needs to build its assistant, now and at a later `resume`."""
+"""What `ask` needs to build its assistant, now and at a later `resume` or `fork`."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -10,7 +10,7 @@ from streamgraph.cli._code import Code
 
 
 class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
-    """What was typed, and where. It is stored with each run, so that `resume` finds the catalog again."""
+    """What was typed, and where. It is stored with each run, so that `resume` and `fork` find the catalog again."""
 
     folder: str
     catalog: str | None
@@ -18,6 +18,14 @@ class Setup(msgspec.Struct, tag="ask", omit_defaults=True):
     model: str | None
     limits: dict[str, Any]
     replans: int
+
+    @classmethod
+    def recall(cls, source: str | None) -> Self | None:
+        """None unless `ask` started the run that has this source."""
+        try:
+            return msgspec.json.decode(source or "", type=cls)
+        except msgspec.DecodeError:
+            return None
 
     def as_text(self) -> str:
         return msgspec.json.encode(self).decode()

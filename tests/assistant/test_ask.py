@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -282,3 +284,38 @@ def test_a_missing_extra_says_what_to_install(db, command, package):
     code = f"import sys; sys.modules[{package!r}] = None; from streamgraph.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, command, "--db", db], capture_output=True, text=True, input="")
     assert done.returncode == 2 and f"pip install 'streamgraph[{command}]'" in done.stderr and not db.exists()
+
+
+def typed(*words):
+    return subprocess.run([sys.executable, "-m", "streamgraph", *words], capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.parametrize(("mode", "budget"), [("off", "tool_calls=2"), ("auto", "tokens=50")])
+def test_the_command_that_it_prints_for_a_spent_budget_goes_on(theatre, mode, budget):
+    def worker(request):
+        return calls("dedent", text="x") if len(theatre.calls_of("worker")) < 4 else "done"
+
+    theatre.cast(worker=worker)
+    tools = {"dedent": {"function": "textwrap:dedent", "effect": "none"}}
+    theatre.write_catalog(tools=tools, agents={"general-purpose": {"model": "m", "tools": ["dedent"]}})
+    spent = typed(*theatre.command("Why?", "--graph", mode, "--budget", budget)[3:])
+    assert spent.returncode == 4, spent.stderr
+    done = typed(*shlex.split(re.search("larger budget with: streamgraph (.*)", spent.stderr)[1]))
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+
+
+def test_a_fork_of_its_run_has_its_supervisor_and_so_has_a_fork_of_that(theatre, db):
+    theatre.cast(planner=lambda request: one_step(theatre))
+    assert typed(*theatre.command("Why?", "--graph", "on", "--id", "a")[3:]).returncode == 0
+    assert "answer" in typed("fork", "a", "--redo", "answer", "--dry-run", "--db", db).stdout
+    for parent, child in ("ab", "bc"):
+        done = typed("fork", parent, "--redo", "answer", "--id", child, "--db", db)
+        assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+    assert len(theatre.calls_of("worker")) == 3
+
+
+async def test_a_fork_without_the_supervisors_code_is_refused(theatre, db):
+    theatre.write_catalog(agents={"general-purpose": {"model": "m"}})
+    await ask("Why?", theatre.catalog, db=db, id="a", graph="off")
+    done = await asyncio.to_thread(typed, "fork", "a", "--catalog", theatre.catalog, "--db", db)
+    assert done.returncode and "its supervisor needs agent" in done.stderr
