@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import click
+
 from streamgraph.admission import admit
 from streamgraph.builder import Graph
 from streamgraph.cli._code import Code
@@ -15,7 +17,11 @@ from streamgraph.vocabulary.plans import Plan
 
 def input_for(source: Graph[Any] | Plan, code: Code, text: str) -> Any:
     """The text as JSON, unless it is none, or the graph takes text and no value of that type."""
-    value = json_or_text(text)
+    malformed = None
+    try:
+        value = json_or_text(text)
+    except click.BadParameter as error:
+        malformed, value = error, {} if text.lstrip().startswith("{") else []
     if isinstance(value, str):
         return value
     plan, graph = (source.plan(), source) if isinstance(source, Graph) else (source, None)
@@ -33,4 +39,8 @@ def input_for(source: Graph[Any] | Plan, code: Code, text: str) -> Any:
         return set()
 
     as_json = faults(type(value))
-    return text if as_json and faults(str) < as_json else value
+    if as_json and faults(str) < as_json:
+        return text
+    if malformed:
+        raise malformed
+    return value

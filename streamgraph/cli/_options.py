@@ -1,6 +1,7 @@
 """Options that several commands share, and how typed words become values."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -10,6 +11,14 @@ import click
 if TYPE_CHECKING:
     from streamgraph.projections import StoredRun
     from streamgraph.vocabulary.predicates import Predicate
+
+# Not `[urgent] call back`, `[1] See above` or `{name} is late`.
+_MEANT_AS_JSON = re.compile(
+    r"""\s* (?: \{ \s* (?: ["'] | \w+ \s* : | $ )
+             | \[ \s* (?: ["'{\[] | $ | (?: -?\d[\d.eE+-]* | true | false | null ) \s* (?: , | $ ) )
+             | \[ [^\]]* , [^\]]* \] \s* $ )""",
+    re.VERBOSE,
+)
 
 
 def to_settings(_context: click.Context, _option: click.Parameter, words: Iterable[str]) -> dict[str, Any]:
@@ -121,9 +130,12 @@ def settings(words: Iterable[str]) -> dict[str, Any]:
 
 
 def json_or_text(text: str) -> Any:
+    """Text that opens as a JSON object or list does must be one, or a slip in it would silently make it a string."""
     try:
-        return parse_json(text, "it")
-    except click.BadParameter:
+        return parse_json(text, f"{text.strip()!r:.60}")
+    except click.BadParameter as error:
+        if _MEANT_AS_JSON.match(text):
+            raise click.BadParameter(f"{error.message}. If it is meant as text, write it as a JSON string.") from None
         return text
 
 

@@ -31,6 +31,9 @@ declared = taking(anything, input=str)
         ("texts", "123", "123"),
         ("texts", '{"a":  1.50}', '{"a":  1.50}'),
         ("texts", '"quoted"', "quoted"),
+        ("texts", '{"a": 1,}', '{"a": 1,}'),
+        ("anythings", "[urgent] call {name}", "[urgent] call {name}"),
+        ("anythings", "[1] See above", "[1] See above"),
         ("declared", "true", "true"),
         ("paths", "2024", "2024"),
         ("numbers", "123", 123),
@@ -60,3 +63,14 @@ def test_a_graph_may_be_named_by_its_module(sg):
     assert "sound" in sg("check", "shop.takers:texts").stdout
     assert "take" in sg("draw", "shop.takers:texts").stdout
     assert "No module named 'shop.missing'" in sg("run", "shop.missing:g", code=2).stderr
+
+
+@pytest.mark.parametrize("typed", ['{"a": 1,}\n', "{'a': 1}", "{a: 1}", "[1, 2", "[a, b]"])
+def test_a_malformed_object_or_list_does_not_pass_for_text(sg, typed):
+    sg.write("takers.py", TAKERS)
+    said = sg("run", "takers.py:anythings", "--input-file", "-", input=typed, code=2).stderr
+    assert "is not valid JSON" in said and "line " in said
+
+
+def test_nor_does_it_as_a_result(sg):
+    assert "is not valid JSON" in sg("fork", "r", "--result", 'take={"a": 1,}', code=2).stderr
