@@ -113,7 +113,7 @@ def _unfit_supervisor(plan: Plan, catalog: Catalog) -> Iterator[Violation]:
     if call.wants_context:
         fault = "does an operator's work, with a context, and cannot take a turn"
         fix += " For a model, call it there with `turn.tools` as its tools, or use `sg.ask`."
-    elif not (call.is_async or inspect.iscoroutinefunction(inspect.unwrap(call.function))):
+    elif not (call.is_async or inspect.iscoroutinefunction(inspect.unwrap(call.function)) or "<lambda>" in name):
         fault = "is a plain function, which cannot await a turn's calls"
     elif not call.parameters or call.required > 1 or call.unfilled:
         fault = "cannot be called with a turn and nothing else"

@@ -42,7 +42,7 @@ class Context(Briefing):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         # An attempt that goes on from a checkpoint does not emit again what came before it, so counting resumes there.
-        self._sent = self._work.checkpoint.emitted if self._work.checkpoint else 0
+        self._sent = self._checkpoint.emitted if self._checkpoint else 0
         earlier = list(self._work.messages or ())[: self._sent]
         self._occurrences = Counter(key.partition(":")[0] for key in earlier)
 

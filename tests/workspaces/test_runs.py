@@ -52,6 +52,19 @@ async def test_a_checkpoint_never_counts_on_files_that_are_gone(access, effect, 
     assert getattr(result, "value", result) == ["part0", "part1", "part2"]
 
 
+async def test_work_that_starts_over_in_a_fresh_copy_sends_no_message_twice(folder, db):
+    async def work(ctx) -> None:
+        for step in range(ctx.restore(int) or 0, 3):
+            if (step, ctx.attempt) == (2, 1):
+                raise ValueError
+            await ctx.emit(step)
+            await ctx.checkpoint(step + 1)
+
+    async with sg.Host(db, workspaces={"project": folder}) as host:
+        run = await host.start(working(work, retry=1))
+        assert [each.payload async for each in run.records() if each.type == "MessageProduced"] == [0, 1, 2]
+
+
 async def test_a_fresh_copy_does_not_repeat_an_effect(folder, db):
     sent = []
 
