@@ -36,6 +36,13 @@ class Secrets:
         hidden, found = self._pattern.subn(lambda match: self._names[match[0]], str(value))
         return hidden if found else value
 
+    def name_in(self, value: Any) -> str | None:
+        """The name of one that plain data holds. A result with one is refused, since hiding it would falsify it."""
+        if isinstance(value, dict | list):
+            members = [*value, *value.values()] if isinstance(value, dict) else value
+            return next(filter(None, map(self.name_in, members)), None)
+        return self._names[match[0]] if self and (match := self._pattern.search(str(value))) else None
+
     def split(self, text: str) -> tuple[str, str]:
         """For text that comes in pieces: what can be shown now, and the end that may yet turn into a secret."""
         starts = range(max(0, len(text) - max(map(len, self._names), default=0)), len(text))

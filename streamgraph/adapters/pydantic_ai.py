@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import traceback
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_args
@@ -18,7 +17,7 @@ from streamgraph.adapters._prices import Price
 from streamgraph.adapters.prompt import DEFAULT_LIMIT, MIN_LIMIT, prompt_for, quote, schema_for
 from streamgraph.runtimes import Call, Context, Runtime
 from streamgraph.values import schema_of
-from streamgraph.vocabulary.errors import BadLimit, BadValue, NotPerformed, RetryAfter, StreamgraphError
+from streamgraph.vocabulary.errors import BadLimit, BadValue, Fenced, NotPerformed, RetryAfter, StreamgraphError
 from streamgraph.vocabulary.plans import Effect
 
 try:
@@ -34,6 +33,7 @@ except ModuleNotFoundError as missing:
     ) from missing
 
 from streamgraph.adapters._pydantic_ai._conversation import Conversation
+from streamgraph.adapters._pydantic_ai._current import current_context, within
 from streamgraph.adapters._pydantic_ai._files import Folder
 from streamgraph.adapters._pydantic_ai._keys import Keys
 from streamgraph.adapters._pydantic_ai._models import can_stream, keys_of, listed_cost, members
@@ -45,18 +45,10 @@ from streamgraph.adapters._pydantic_ai._tools import Tools
 __all__ = ["AgentFailed", "Price", "PydanticAgent", "current_context"]
 
 _CAPS = {"request_limit": "max_steps", "tool_calls_limit": "max_tool_calls", "total_tokens_limit": "max_tokens"}
-_current: ContextVar[Context] = ContextVar("streamgraph_context")
 
 
 class AgentFailed(StreamgraphError):
     """A model agent passed a cap, gave no usable answer, or met an error that showed a secret."""
-
-
-def current_context() -> Context:
-    """The context of the attempt that a tool, validator or dynamic instruction is running in."""
-    if (ctx := _current.get(None)) is None:
-        raise StreamgraphError("current_context() works only inside a pydantic-ai agent that a host is running")
-    return ctx
 
 
 class PydanticAgent(Runtime):
@@ -130,9 +122,11 @@ class PydanticAgent(Runtime):
 
     async def run(self, ctx: Context, *inputs: Any) -> Any:
         keys = Keys([*self._secrets, *keys_of(self._model)])
-        current = _current.set(ctx)
         try:
-            return keys.hide(await self._converse(ctx, inputs, keys))
+            with within(ctx):
+                return await self._converse(ctx, inputs, keys)
+        except Fenced:
+            raise
         except Exception as error:
             failure = _translated(error, ctx.attempt)
             if isinstance(failure, RetryAfter):
@@ -141,8 +135,6 @@ class PydanticAgent(Runtime):
                 summary = keys.hide("".join(traceback.format_exception_only(failure)).strip())
                 raise (NotPerformed if isinstance(failure, NotPerformed) else AgentFailed)(summary) from cause
             raise failure from failure.__cause__
-        finally:
-            _current.reset(current)
 
     async def _converse(self, ctx: Context, inputs: tuple[Any, ...], keys: Keys) -> Any:
         gives_text = self._own_types == [str]
@@ -182,6 +174,9 @@ class PydanticAgent(Runtime):
         if isinstance(result := run.result.output, sdk.DeferredToolRequests):
             names = ", ".join(call.tool_name for call in result.calls)
             raise AgentFailed(f"the model called {names}, which nothing here runs. Give the agent the tool's function.")
+        if name := keys.name_in(result):
+            await conversation.rewind()
+            raise AgentFailed(f"the model's answer holds the value of {name}, so it is not recorded")
         return result
 
     async def _drive(self, ctx: Context, run: sdk.AgentRun[Any, Any], conversation: Conversation) -> None:

@@ -6,15 +6,15 @@ from typing import Literal
 import pytest
 from models.runs import alone, finish, following, of, stored_bytes
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelResponse, RunContext, TextPart
+from pydantic_ai import Agent, ModelResponse, RunContext, TextPart, ToolCallPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from scripted_model import Reply, calls, model_at, rate_limited
-from support import until
+from support import now, until
 
 import streamgraph as sg
 from streamgraph.adapters.pydantic_ai import PydanticAgent
-from streamgraph.testing import check_runtime
+from streamgraph.testing import check_runtime, virtual_time
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
 
@@ -216,6 +216,41 @@ async def test_a_budget_stops_the_loop(db, serve):
     assert len(server.requests) == 3
 
 
+@pytest.mark.parametrize("effect", ["none", "external"])
+@pytest.mark.parametrize("budget", [{"tokens": 40}, {"tool_calls": 2}])
+async def test_the_runs_budget_stops_the_loop_before_a_tool(db, serve, budget, effect):
+    server = serve(lambda request: calls("add", a=1, b=1))
+    agent = PydanticAgent(Agent(server.model(), tools=[add]), tools={"add": effect})
+    failure, records = await finish(db, alone(agent), budget=budget)
+    assert "budget" in str(failure) and not of(records, "OutcomeUnknown")
+    assert (len(server.requests), len(of(records, "ToolReturned"))) == (3, 2)
+
+
+async def test_a_held_conversation_goes_on_when_its_budget_is_raised(db, serve):
+    server = serve([calls("add", a=1, b=1)] * 3 + ["done"])
+    async with sg.Host(db) as host:
+        budget = {"tool_calls": 2, "on_exhausted": "hold"}
+        run = await host.start(alone(Agent(server.model(), tools=[add])), "x", budget=budget)
+        await until(run, "BudgetExhausted")
+        await run.control(sg.SetBudget(budget={"tool_calls": 4}))
+        assert await run.result() == "done"
+        assert ((await run.snapshot()).usage.tool_calls, len(server.requests)) == (3, 4)
+
+
+@virtual_time
+async def test_each_request_takes_one_turn_in_a_rate(db):
+    asked = []
+
+    async def answer(messages, info):
+        asked.append(now())
+        return ModelResponse([ToolCallPart("add", {"a": 1, "b": 1}) if len(asked) < 7 else TextPart("done")])
+
+    g = alone(Agent(FunctionModel(answer), tools=[add]), needs={"provider": 1})
+    assert (await finish(db, g, limits={"provider": {"rpm": 3}}))[0] == "done"
+    assert all(later - earlier >= 60 for earlier, later in zip(asked, asked[3:], strict=False))
+    assert asked[-1] - asked[0] < 125
+
+
 async def test_prices_come_from_the_user_or_the_library(db, serve):
     server = serve([Reply("ok", input_tokens=10**6, output_tokens=10**5, cached_tokens=5 * 10**5)])
     own = PydanticAgent(Agent(server.model()), price={"input": 2, "output": 10, "cached": 1})
@@ -296,6 +331,15 @@ async def test_keys_stay_out_of_the_log(db, serve, monkeypatch):
     assert "401" in str(failure) and "Wrong key: Bearer [secret 1]" in str(failure)
     assert of(records, "ToolReturned")[0].payload == "[OTHER_API_KEY]"
     assert key.encode() not in stored_bytes(db) and other.encode() not in stored_bytes(db)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_an_answer_that_holds_a_key_is_refused_and_never_rewritten(db, serve, monkeypatch, retries):
+    monkeypatch.setenv("CACHE_KEY", key := "nightly-build-of-main")
+    server = serve(lambda request: "use the cache" if request.repeats else f"use {key}")
+    result, _ = await finish(db, alone(Agent(server.model()), retry={"times": retries, "backoff": 0}))
+    assert ("use the cache" if retries else "holds the value of [CACHE_KEY]") in str(result)
+    assert key.encode() not in stored_bytes(db)
 
 
 async def test_a_missing_key_is_named_before_anything_starts(db, monkeypatch):

@@ -5,7 +5,16 @@ from pathlib import Path
 import pytest
 from mcp.server import MCPServer
 from models.runs import alone, finish, of
-from pydantic_ai import Agent, ApprovalRequired, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolReturn,
+)
 from pydantic_ai.capabilities import LocalWorkspace, NativeTool, ProcessHistory
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.messages import ModelResponse, TextPart
@@ -295,6 +304,66 @@ async def test_a_cancel_lets_an_external_tool_finish_and_calls_the_model_no_more
         records = await all_records(run)
     assert [each.payload for each in of(records, "ToolReturned")] == ["sent"]
     assert (len(server.requests), of(records, "OutcomeUnknown")) == (1, [])
+
+
+async def test_each_call_has_a_key_of_its_own_that_outlasts_the_attempt(db, serve, done):
+    def pay(to: str) -> str:
+        done.append(current_context().idempotency_key)
+        if len(done) == 2:
+            raise ConnectionError
+        return "paid"
+
+    agent = Agent(serve([calls("pay", to="ann"), calls("pay", to="ann"), "ok"]).model(), tools=[pay])
+    g = alone(PydanticAgent(agent, tools={"pay": "idempotent"}), retry={"times": 1, "backoff": 0})
+    assert (await finish(db, g))[0] == "ok"
+    first, second, again = done
+    assert first != second == again
+
+
+async def test_a_call_in_doubt_is_run_again_by_retry_and_the_conversation_goes_on(db, serve, tools, done):
+    async def pay() -> str:
+        done.append(current_context().idempotency_key)
+        if current_context().attempt == 1:
+            raise ConnectionError
+        return "paid"
+
+    server = serve([calls("send"), calls("pay"), calls("look"), "ok"])
+    async with sg.Host(db) as host:
+        run = await host.start(alone(Agent(server.model(), tools=[pay, *tools])), "x")
+        assert (await until(run, "OutcomeUnknown")).data["effects"][-1] == "pay"
+        await run.control(sg.ResolveOutcome(operator="work", decision="retry"))
+        assert await run.result() == "ok"
+    assert done == ["send", done[1], done[1], "look"]
+
+
+class Cursor:
+    def __repr__(self):
+        return "<cursor>"
+
+
+def holding_itself():
+    (rows := []).append(rows)
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("value", "told"),
+    [
+        (lambda: ToolReturn("3 rows", metadata=Cursor()), "3 rows"),
+        (lambda: ToolReturn("3 rows", metadata=holding_itself()), "3 rows"),
+        (lambda: {"rows": Cursor()}, '{"rows":"<cursor>"}'),
+        (holding_itself, "[[...]]"),
+        (lambda: "a\udc80", "'a\\udc80'"),
+        (lambda: 10**30, str(10**30)),
+        (lambda: b"\xff", "_w=="),
+    ],
+)
+async def test_a_tool_that_returns_has_finished_whatever_it_returned(db, serve, value, told):
+    server = serve(interrupted_before(1, [calls("query"), "ok"]))
+    async with asyncio.timeout(10):
+        result, records = await finish(db, alone(Agent(server.model(), tools=[Tool(lambda: value(), name="query")])))
+    assert (result, len(of(records, "ToolCalled"))) == ("ok", 1)
+    assert [request.said("tool") for request in server.requests[1:]] == [[told]] * 2
 
 
 async def shell(run: RunContext, script: str) -> str:

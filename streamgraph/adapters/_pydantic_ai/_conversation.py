@@ -25,6 +25,7 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.usage import UsageBase
 
+from streamgraph.adapters._pydantic_ai._current import within
 from streamgraph.adapters._pydantic_ai._files import Folder
 from streamgraph.adapters._pydantic_ai._journal import Counts, Decision, Journal, Outage, Result, Rewind
 from streamgraph.adapters._pydantic_ai._keys import Keys
@@ -34,7 +35,7 @@ from streamgraph.adapters._pydantic_ai._retries import after_outage, is_outage
 from streamgraph.adapters._pydantic_ai._tools import Tools
 from streamgraph.adapters.prompt import quote
 from streamgraph.runtimes import Context
-from streamgraph.vocabulary.errors import Fenced
+from streamgraph.vocabulary.errors import Fenced, Overspent
 
 _RETRIES = (exceptions.ModelRetry, exceptions.ToolRetryError)
 _FAILURES = (exceptions.ToolFailed, exceptions.ToolFailedError)
@@ -62,6 +63,7 @@ class Conversation(AbstractCapability[Any]):
         self._settling = asyncio.Lock()
         self._in_doubt = False
         self._failing = False
+        self._has_asked = False
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -99,8 +101,13 @@ class Conversation(AbstractCapability[Any]):
         granted = [tool for tool in parameters.native_tools if effects[tool.unique_id]]
         request.model_request_parameters = replace(parameters, native_tools=granted)
         external = ", ".join(name for name, effect in effects.items() if effect == "external")
-        self._in_doubt = bool(external)
-        await (self._ctx.commit_effect(external) if external else self._ctx.proceed())
+        if self._has_asked:  # The attempt's start was the first request's turn.
+            await self._ctx.pace()
+        self._has_asked = True
+        await self._ctx.proceed()
+        if external:
+            self._in_doubt = True
+            await self._ctx.commit_effect(external)
         try:
             response: ModelResponse = await handler(request)
         except exceptions.ModelRateLimitError:
@@ -171,16 +178,16 @@ class Conversation(AbstractCapability[Any]):
         if (effect := self._tools.effect(self._granted, tool_def)) is None:
             raise exceptions.ToolFailed(f"The tool {tool_def.name!r} is not granted for this work.")
         if _inside_effect.get() is self:  # One tool calls another, as part of its own effect.
-            return await handler(args)
+            with within(self._ctx, self._response, call.tool_call_id):
+                return await handler(args)
         if effect != "external":
-            await self._announce(call)
-            await self._ctx.proceed()
+            await self._begin(call, external=False)
             return await self._call_tool(call, args, handler, external=False)
         async with self._settling:
             self._require_certainty()
             if self._failing:
                 raise exceptions.ToolFailed("It was not run, as another tool has failed.")
-            await self._announce(call)
+            await self._begin(call, external=True)
             await self._ctx.commit_effect(call.tool_name)
             self._in_doubt, inside = True, _inside_effect.set(self)
             try:
@@ -188,14 +195,22 @@ class Conversation(AbstractCapability[Any]):
             finally:
                 _inside_effect.reset(inside)
 
-    async def _announce(self, call: ToolCallPart) -> None:
+    async def _begin(self, call: ToolCallPart, *, external: bool) -> None:
         if (key := (self._response, call.tool_call_id)) not in self._announced:  # It may return here once approved.
             self._announced.add(key)
             await self._ctx.tool_called(call.tool_name, call.tool_call_id, self._keys.hide(call.args_as_dict()))
+        try:
+            await self._ctx.proceed()
+        except Overspent:
+            self._failing = True
+            # This waits for any effect under way, and keeps the call from being counted again if the budget is raised.
+            await self._settle(call, "deferred", None, external=external)
+            raise
 
     async def _call_tool(self, call: ToolCallPart, args: Any, handler: Any, *, external: bool) -> Any:
         try:
-            value = await handler(args)
+            with within(self._ctx, self._response, call.tool_call_id):
+                value = await handler(args)
         except _DEFERRALS:
             await self._settle(call, "deferred", None, external=external)
             raise

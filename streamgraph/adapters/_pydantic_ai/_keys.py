@@ -1,7 +1,6 @@
 """Keeping keys out of the log. A key is known by its value, so it is found wherever it is echoed."""
 
 import os
-import re
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from streamgraph.adapters._secrets import Secrets
 from streamgraph.values import encode, plain
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
+_SECRET_ENDINGS = ("KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL", "CREDENTIALS")
 # Anything shorter is a placeholder or an ordinary word, and replacing it would spoil results.
 _SHORTEST_KNOWN = 8
 _SHORTEST_GUESSED = 16
@@ -24,13 +23,19 @@ class Keys:
 
     def __init__(self, known: Iterable[str]) -> None:
         given = {f"secret {number}": key for number, key in enumerate(known, 1) if len(key) >= _SHORTEST_KNOWN}
-        named = {name: os.environ[name] for name in os.environ if _SECRET_NAME.search(name)}
+        named = {name: os.environ[name] for name in os.environ if name.upper().endswith(_SECRET_ENDINGS)}
         self._secrets = Secrets(given | {name: key for name, key in named.items() if len(key) >= _SHORTEST_GUESSED})
 
     def hide(self, value: Any) -> Any:
         """The value itself if it holds no key, and otherwise its plain data without them."""
-        data = encode(value)
-        return value if self.hide_in_bytes(data) == data else self._secrets.hide(plain(data, bytes))
+        return self._secrets.hide(plain(encode(value), bytes)) if self.name_in(value) else value
+
+    def name_in(self, value: Any) -> str | None:
+        if not self._secrets:
+            return None
+        data = encode(value)  # One search of this is far cheaper than one of each member.
+        suspect = self._secrets.name_in(data.decode(errors="surrogateescape"))
+        return suspect and self._secrets.name_in(plain(data, bytes))
 
     def hide_in_bytes(self, data: bytes) -> bytes:
         hidden: str = self._secrets.hide(data.decode(errors="surrogateescape"))

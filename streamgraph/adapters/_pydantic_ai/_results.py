@@ -1,8 +1,10 @@
 """What a tool returned, as the journal keeps it and as a later attempt gives it to the model."""
 
+from dataclasses import replace
 from typing import Any
 
-from pydantic import TypeAdapter
+import msgspec
+from pydantic import ConfigDict, TypeAdapter
 from pydantic_ai import (
     AgentRun,
     CallToolsNode,
@@ -15,13 +17,39 @@ from pydantic_ai import (
 
 from streamgraph.adapters._pydantic_ai._journal import Result
 
-_RETURNS: TypeAdapter[ToolReturn[Any]] = TypeAdapter(ToolReturn)
+# Bytes go to a model as base64. Only a type that holds the dataclass can be told so.
+_RETURNS: TypeAdapter[Any] = TypeAdapter(ToolReturn | None, config=ConfigDict(ser_json_bytes="base64"))
+_FREE_FIELDS = ("return_value", "content", "metadata")
 
 
 def keep(value: Any) -> tuple[Any, dict[str, Any]]:
-    """The value for the SDK, and its stored form."""
+    """The value for the SDK, and its stored form. The tool has had its effect, so no value may make this fail."""
     whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
-    return value, _RETURNS.dump_python(whole, mode="json", by_alias=True)
+    if (stored := _stored(whole)) is not None:
+        return value, stored
+    whole = replace(whole, **{name: _mended(name, getattr(whole, name)) for name in _FREE_FIELDS})
+    stored = _RETURNS.dump_python(whole, mode="json", by_alias=True, fallback=repr)
+    # The model is told what a later attempt would tell it, while the agent's own code keeps its metadata.
+    return replace(_RETURNS.validate_python(stored), metadata=whole.metadata), stored
+
+
+def _stored(whole: ToolReturn[Any], **options: Any) -> dict[str, Any] | None:
+    try:
+        stored: dict[str, Any] = _RETURNS.dump_python(whole, mode="json", by_alias=True, **options)
+        msgspec.json.encode(stored)
+    except Exception:
+        return None
+    return stored
+
+
+def _mended(field: str, value: Any) -> Any:
+    """As text, if describing its odd members is not enough: it may hold itself, or text that is not Unicode."""
+    if _stored(replace(ToolReturn(None), **{field: value}), fallback=repr) is not None:
+        return value
+    try:
+        return repr(value)
+    except Exception:
+        return object.__repr__(value)
 
 
 async def finish_step(run: AgentRun[Any, Any], results: dict[str, Result]) -> Any:
@@ -53,7 +81,7 @@ async def finish_step(run: AgentRun[Any, Any], results: dict[str, Result]) -> An
     return node
 
 
-def _replayed(result: Result) -> ToolReturn[Any] | ModelRetry | ToolFailed:
+def _replayed(result: Result) -> Any:
     if result.outcome == "returned":
         return _RETURNS.validate_python(result.value)
     return ModelRetry(result.value) if result.outcome == "retry" else ToolFailed(result.value)
