@@ -174,7 +174,7 @@ class PydanticAgent(Runtime):
         if isinstance(result := run.result.output, sdk.DeferredToolRequests):
             names = ", ".join(call.tool_name for call in result.calls)
             raise AgentFailed(f"the model called {names}, which nothing here runs. Give the agent the tool's function.")
-        if name := keys.name_in(result):
+        if name := conversation.key_in(result):
             await conversation.rewind()
             raise AgentFailed(f"the model's answer holds the value of {name}, so it is not recorded")
         return result

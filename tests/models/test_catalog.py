@@ -127,7 +127,7 @@ async def remote():
 async def test_an_mcp_server_at_a_url_gets_its_token_and_waits_for_approval(db, serve, load, remote, monkeypatch):
     monkeypatch.setenv("TICKETS_PASS", "open-sesame")
     url, shown = remote
-    server = serve(lambda request: request.said("tool")[0] if request.turn else calls("file_ticket", title="Slow"))
+    server = serve([calls("file_ticket", title="Slow"), "filed"])
     servers = {"tickets": {"url": url, "token_env": "TICKETS_PASS", "approval": True}}
     catalog = load(
         {"models": local(server), "mcp_servers": servers, "agents": {"a": {"model": "local", "tools": ["tickets"]}}}
@@ -137,7 +137,10 @@ async def test_an_mcp_server_at_a_url_gets_its_token_and_waits_for_approval(db, 
         gate = (await until(run, "GateOpened")).data["gate"]
         assert shown == []
         await run.control({"type": "answer_gate", "gate": gate, "decision": "approve"})
-        assert await run.result() == "Slow was filed by Bearer [secret 1]"
+        assert await run.result() == "filed"
+        assert [each.payload for each in await all_records(run, "ToolReturned")] == [
+            "Slow was filed by Bearer [secret 1]"
+        ]
         assert await all_records(run, "EffectCommitted")
     assert shown == ["Bearer open-sesame"] and b"open-sesame" not in stored_bytes(db)
 

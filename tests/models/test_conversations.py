@@ -13,7 +13,7 @@ from scripted_model import Reply, calls, model_at, rate_limited
 from support import now, until
 
 import streamgraph as sg
-from streamgraph.adapters.pydantic_ai import PydanticAgent
+from streamgraph.adapters.pydantic_ai import PydanticAgent, current_context
 from streamgraph.testing import check_runtime, virtual_time
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
@@ -340,6 +340,20 @@ async def test_an_answer_that_holds_a_key_is_refused_and_never_rewritten(db, ser
     result, _ = await finish(db, alone(Agent(server.model()), retry={"times": retries, "backoff": 0}))
     assert ("use the cache" if retries else "holds the value of [CACHE_KEY]") in str(result)
     assert key.encode() not in stored_bytes(db)
+
+
+async def test_a_stored_answer_whose_key_was_hidden_does_not_become_the_result(db, serve, monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", key := "nightly-build-of-main")
+    agent = Agent(serve([f"use {key}"]).model())
+
+    @agent.output_validator
+    def fails_once(text: str) -> str:
+        if current_context().attempt == 1:
+            raise ConnectionError
+        return text
+
+    failure, _ = await finish(db, alone(agent, retry={"times": 1, "backoff": 0}))
+    assert "holds the value of [CACHE_KEY]" in str(failure)
 
 
 async def test_a_missing_key_is_named_before_anything_starts(db, monkeypatch):

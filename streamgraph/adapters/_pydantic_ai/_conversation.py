@@ -130,6 +130,10 @@ class Conversation(AbstractCapability[Any]):
     async def after_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any) -> Any:
         return self._output.accept(output) if self._output and not ctx.partial_output else output
 
+    def key_in(self, result: Any) -> str | None:
+        """The name of one that the result holds, or held before it was stored by an earlier attempt."""
+        return self._keys.name_in(result) or (None if self._has_asked else self.journal.hidden)
+
     async def rewind(self) -> None:
         if not self._in_doubt:
             await self.journal.add(Rewind())

@@ -39,6 +39,7 @@ class Request(_Entry, frozen=True):
 class Response(_Entry, frozen=True):
     history: list[Piece]  # It ends with the response. The agent's hooks may have edited what comes before.
     counts: Counts
+    hidden: str | None = None  # The name of a key that it held.
 
 
 class Result(_Entry, frozen=True):
@@ -86,7 +87,8 @@ class Journal:
         self._parts = [list(message.parts) for message in self.messages]
         self.counts = steps[-1][1].counts if steps else Counts()
         # The response that was being acted on, if there was one, and what had come of its calls.
-        self.response = steps[-1][0] if steps and isinstance(steps[-1][1], Response) else -1
+        place, last = steps[-1] if steps else (-1, None)
+        self.response, self.hidden = (place, last.hidden) if isinstance(last, Response) else (-1, None)
         results = [entry for entry in entries if isinstance(entry, Result)]
         self.files = [each.files for each in results if each.files]
         self.results = {each.call: each for each in results if each.response == self.response}
@@ -111,7 +113,8 @@ class Journal:
             await self.add(Request(history, counts))
 
     async def add_response(self, messages: Sequence[ModelMessage], response: ModelMessage, counts: Counts) -> int:
-        return await self.add(Response(self._news(messages, response), counts))
+        history = self._news(messages, response)
+        return await self.add(Response(history, counts, self._keys.name_in(history[-1])))
 
     async def add(self, entry: Entry) -> int:
         """Queue an entry, and give its place."""
