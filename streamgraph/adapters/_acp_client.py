@@ -147,13 +147,13 @@ class Client:
             await self._ctx.delta(shown)
 
     async def _end_message(self) -> None:
-        text, unshown = self._hide("".join(self._chunks)), self._hide(self._unshown)
+        text, unshown = "".join(self._chunks), self._hide(self._unshown)
         self._chunks, self._unshown = [], ""
         if unshown:
             await self._ctx.delta(unshown)
         if text.strip():
             self._last_message = text
-            await self._ctx.emit(text)
+            await self._ctx.emit(self._hide(text))
 
     async def _on_call(self, update: AnyCall) -> None:
         id, hide = update.tool_call_id, self._hide

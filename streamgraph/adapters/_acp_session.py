@@ -96,7 +96,7 @@ class Session:
                 prompt = []
                 continue
             try:
-                return answer if wanted is None else self._child.secrets.hide(_parsed(answer or "", wanted))
+                return self._child.as_result(answer if wanted is None else _parsed(answer or "", wanted))
             except (BadValue, msgspec.DecodeError, RecursionError) as error:
                 if (repairs := repairs + 1) > MAX_REPAIRS:
                     raise ProgramFailed(f"gave {repairs} answers that do not fit the schema: {error}") from None

@@ -103,6 +103,11 @@ class Child:
         """The start of something that it printed, for an error. Cutting comes last, or half a secret would show."""
         return repr(self.secrets.hide(output.decode(errors="replace"))[:200])
 
+    def as_result(self, value: object) -> object:
+        if name := self.secrets.name_in(value):
+            raise ProgramFailed(f"gave a result with the value of {name}. If that is no secret, name it in `public`")
+        return value
+
     def explain(self, error: ProgramFailed) -> ProgramFailed:
         said = f". Its stderr ends with:\n{self._tail.strip()}" if self._tail.strip() else ""
         return ProgramFailed(f"{self._launch.name} {self.secrets.hide(str(error))[:600]}{said}")

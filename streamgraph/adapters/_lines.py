@@ -83,9 +83,10 @@ async def converse(ctx: Context, child: Child, inputs: tuple[Any, ...]) -> Any:
     result = None
     async for printed in child.lines():
         try:
-            line = msgspec.convert(child.secrets.hide(msgspec.json.decode(printed)), Line)
+            said = msgspec.json.decode(printed)
+            line = msgspec.convert(child.secrets.hide(said), Line)
             if isinstance(line, Result):
-                result = line.value
+                result = child.as_result(said["value"])
             elif (answer := await _perform(ctx, child, line)) is not None:
                 child.write(json_line(answer))
         except (msgspec.DecodeError, UnicodeError, RecursionError, BadValue, BadLimit) as error:

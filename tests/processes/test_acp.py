@@ -19,6 +19,7 @@ from processes.launching import (
 )
 from support import all_records, until
 
+import streamgraph as sg
 from streamgraph.adapters.acp import Acp
 from streamgraph.testing import check_runtime
 
@@ -94,7 +95,8 @@ async def test_updates_become_facts_in_order_and_without_secrets(db, agent):
     counted = "".join(f"{n} " for n in range(300))
     async with started(db, agent(turn, env={"KEY": SECRET})) as run:
         assert "".join([delta.text async for delta in run.deltas()]) == counted + "It is [KEY], s"
-        assert await run.result() == "It is [KEY], s"
+        with pytest.raises(sg.RunFailed, match=r"result with the value of \[KEY\]"):
+            await run.result()
         kinds = ("MessageProduced", "ToolCalled", "ToolReturned", "EffectCommitted")
         seen = [(each.type, each.status, each.payload) for each in await all_records(run) if each.type in kinds]
         now = await run.snapshot()

@@ -256,6 +256,12 @@ async def test_it_runs_in_the_plans_workspace(db, tmp_path):
     assert not (project / "new").exists()
 
 
+async def test_a_setting_never_rewrites_a_result(db, tmp_path):
+    options = {"env": {"LIMIT": "100000"}}
+    assert "[LIMIT]. If that is no secret" in await error_of(db, python("print(21000005)", **options))
+    assert await result_of(tmp_path / "b.db", python("print(21000005)", public=["LIMIT"], **options)) == 21000005
+
+
 async def test_a_patch_with_a_secret_is_not_recorded(db, tmp_path):
     (project := tmp_path / "project").mkdir()
     agent = python("open('notes', 'w').write(os.environ['KEY']); print(1)", env={"KEY": SECRET})
