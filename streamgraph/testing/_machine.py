@@ -6,7 +6,7 @@ attempt is a `Job` that does what it is told.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +16,7 @@ from streamgraph.log import Frame
 from streamgraph.scheduler import Limits, Scheduler
 from streamgraph.vocabulary import facts
 from streamgraph.vocabulary.outcomes import Failure
+from streamgraph.vocabulary.plans import OperatorSpec
 from streamgraph.vocabulary.records import encode_records
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Machine:
 
     def obstacle(self, *needs: object) -> None:
         """As a catalog, it has every agent."""
+
+    def needs(self, spec: OperatorSpec) -> Mapping[str, float]:
+        return spec.needs or {}
 
 
 class Coordinator:
@@ -172,6 +176,9 @@ class Job:
             if self.attempt.lent and self.reports:
                 self.waiting = True
                 self._release(keep_workspace=True)
+
+    def regain(self, now: float) -> None:
+        self.holds_permits = True
 
     def abandon(self) -> None:
         self.report(facts.Abandoned(self.attempt.id))
