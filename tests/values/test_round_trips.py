@@ -333,7 +333,7 @@ class Open(BaseModel, extra="allow"):
     n: int = Field(0, alias="number", exclude=True)
 
 
-@pytest.mark.parametrize("extra", ["text", {"b", "a"}, Decimal("1.0"), {(1, 2): 3}, 1 << 70], ids=repr)
+@pytest.mark.parametrize("extra", ["text", {"b", "a"}, Decimal("1.0"), {(1, 2): 3}, 1 << 70])
 def test_a_model_is_stored_as_its_fields_whatever_it_holds(extra):
     stored = values.encode([Open(number=1), Open(number=2, more=extra)])
     assert stored == values.encode([{"n": 1}, {"n": 2, "more": extra}])
