@@ -2,7 +2,6 @@ import os
 
 import pytest
 from hypothesis import settings
-
 from support import check_replays
 
 os.environ.update(

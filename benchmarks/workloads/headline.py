@@ -43,13 +43,17 @@ async def messages(trial: Trial, n: int) -> None:
             await jobs.expect_messages((it.payload async for it in run.records() if it.type == "MessageProduced"), n)
 
 
-async def pipeline(trial: Trial, n: int) -> None:
+async def pipeline(trial: Trial, n: int, again: bool = False) -> None:
+    """With `again`, the process has already run another graph, and so has built what it builds only once."""
+
     def stage(index: int) -> Callable[[int], Awaitable[int]]:
         async def sleep(item: int) -> int:
             return await jobs.pass_stage(index, item)
 
         return sleep
 
+    if again:
+        await fan_out(trial, 1)
     expect(await graphs.timed_result(trial, graphs.scatter(*map(stage, range(jobs.STAGES))), n, n), jobs.total(n))
     trial.readings["critical_path_s"] = sum(jobs.STAGE_SECONDS)
 
@@ -97,12 +101,8 @@ def _on_slow_disk(job: Callable[..., Awaitable[None]]) -> list[Figure]:
 
 
 BENCHMARKS = {job.__name__: _compared(job) for job in TABLE}
-BENCHMARKS["pipeline"].append(
-    Figure(
-        "our time over the critical path",
-        ours(pipeline)["wall_s"],
-        over=ours(pipeline)["critical_path_s"],
-        at_most=1.05,
-    )
-)
+BENCHMARKS["pipeline"] += [
+    Figure(f"our time over the critical path: {label}", case["wall_s"], over=case["critical_path_s"], at_most=1.05)
+    for label, case in {"a first run": ours(pipeline), "a later run": Case.of(pipeline, n=12, again=True)}.items()
+]
 BENCHMARKS["slow_disk"] = [figure for job in TABLE for figure in _on_slow_disk(job)]

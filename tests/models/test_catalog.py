@@ -158,11 +158,11 @@ async def test_an_mcp_server_that_cannot_be_reached_is_named(db, serve, load):
 async def test_an_acp_entry_gets_its_options(db, load, tmp_path, monkeypatch):
     monkeypatch.setenv("CODER_KEY", "open-sesame")
     program = Path(__file__).parents[1] / "processes" / "acp_agent.py"
-    turn = "await me.say(text.splitlines()[0], os.environ['CODER_KEY'], os.environ['MODE'])"
+    turn = "await me.say(text.splitlines()[0], os.environ['CODER_KEY'].upper(), os.environ['MODE'])"
     coder = {"acp": [sys.executable, str(program), "$CATALOG", turn], "instructions": "Be brief.", "unpriced": False}
     coder |= {"env": {"CODER_KEY": None, "MODE": "careful"}, "public": ["MODE"], "startup_timeout": 90, "stop_grace": 1}
     result, _ = await finish(db, alone("coder"), budget={"usd": 1}, agents=load({"agents": {"coder": coder}}).agents)
-    assert result == "Be brief.[CODER_KEY]careful"
+    assert result == "Be brief.OPEN-SESAMEcareful"
 
 
 async def test_a_providers_key_is_not_sent_to_another_address(db, serve, load, monkeypatch):

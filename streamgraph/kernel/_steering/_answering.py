@@ -14,9 +14,7 @@ def answer_gate(batch: Batch, control: c.AnswerGate) -> Action:
     questions = batch.kernel.questions
     if not (question := _questions.find(batch.kernel, control.gate)):
         if (old := batch.kernel.lapsed.get(control.gate)) and old.work.open:
-            raise Refusal(
-                f"the attempt that asked {old.id} was interrupted; answer once it has asked again"
-            )
+            raise Refusal(f"the attempt that asked {old.id} was interrupted; answer once it has asked again")
         raise Refusal(f"no gate {control.gate!r} is open; the open ones are: {listing(questions)}")
     batch.claim(question.id, f"gate {question.id}")
     approvers, supplying = question.terms.approvers, control.decision == "supply"
