@@ -59,7 +59,11 @@ def start(node: Node, work: Work) -> Attempt:
 
 def record(attempt: Attempt, type: RecordType, *causes: int, **fields: Any) -> Record:
     node, key = attempt.node, attempt.work.key.text or None
-    return node.kernel.record(type, node.name, (attempt.id, *causes), key=key, attempt=attempt.number, **fields)
+    kernel = node.kernel
+    kernel.position = position = kernel.position + 1
+    made = Record(position, kernel.now, type, node.name, (attempt.id, *causes), key, attempt.number, **fields)
+    kernel.records.append(made)
+    return made
 
 
 def fence(attempt: Attempt) -> None:

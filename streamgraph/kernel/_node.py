@@ -178,9 +178,10 @@ class Node(Source, kw_only=True):
         _giving.conclude(self, Item(WHOLE, "cancelled", error=Failure("cancelled", why, self.name)), actor)
 
     def publish_message(self, message: Item) -> None:
-        message = replace(message, key=Key.at(len(self.messages), message.key.text))
         self.messages.append(message)
-        self.kernel.queue.extend((port.feed, message) for port in self.readers if port.edge.take == "messages")
+        for port in self.readers:
+            if port.edge.take == "messages":
+                self.kernel.queue.append((port.feed, message))
 
     def keep_time(self) -> None:
         """A new generation gets its old inputs all at once, so fire its timer where time did before."""

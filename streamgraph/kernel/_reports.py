@@ -27,16 +27,16 @@ def _on_used(kernel: Kernel, fact: facts.Used) -> None:
 
 
 def _on_emitted(attempt: Attempt, fact: facts.Emitted) -> None:
-    work = attempt.work
+    node, work = attempt.node, attempt.work
     if work.messages is None:
         work.messages = {}
     if fact.key not in work.messages:
         produced = record(attempt, "MessageProduced", value=fact.value, data={"message": fact.key})
         scope = f"{work.key.text}#{work.step}" if work.step else work.key.text
-        key = Key(f"{scope}/{fact.key}" if scope else fact.key)
+        key = Key.at(len(node.messages), f"{scope}/{fact.key}" if scope else fact.key)
         work.messages[fact.key] = message = Item(key, "completed", fact.value, produced.position)
         if not work.parked:
-            attempt.node.publish_message(message)
+            node.publish_message(message)
 
 
 def _on_checkpointed(kernel: Kernel, fact: facts.Checkpointed) -> None:

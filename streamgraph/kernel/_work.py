@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from msgspec.structs import replace
+
 from streamgraph.contract import NOTHING, Failure, Item, Key, Ref
 from streamgraph.kernel import _attempts, _forks, _questions, _releasing
 from streamgraph.kernel._effects import effects_with_same_inputs
@@ -33,7 +35,7 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
     node.pending += 1
     if work.messages:
         for message in work.messages.values():
-            node.publish_message(message)
+            node.publish_message(replace(message, key=Key.at(len(node.messages), message.key.text)))
     if node.unwanted and work.key.text in node.unwanted:
         node.kernel.queue.append((partial(_releasing.stop_item, node, work.key), node.kernel.cause))
     if work is not fresh:

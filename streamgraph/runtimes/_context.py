@@ -44,7 +44,7 @@ class Context(Briefing):
         # An attempt that goes on from a checkpoint does not emit again what came before it, so counting resumes there.
         self._sent = self._checkpoint.emitted if self._checkpoint else 0
         earlier = list(self._work.messages or ())[: self._sent]
-        self._occurrences = Counter(key.partition(":")[0] for key in earlier)
+        self._occurrences = dict(Counter(key.partition(":")[0] for key in earlier))
 
     async def emit(self, value: object, key: str | int | None = None) -> None:
         """Send a message downstream. One with a key that is already out is not sent again.
@@ -59,10 +59,12 @@ class Context(Briefing):
         ref = session.stow(value)
         if key is None:
             content = fingerprint(ref, session.fetch)
-            self._occurrences[content] += 1
-            key = f"{content}:{self._occurrences[content]}"
+            self._occurrences[content] = occurrence = self._occurrences.get(content, 0) + 1
+            name = f"{content}:{occurrence}"
+        else:
+            name = key_text(key)
         self._sent += 1
-        await session.report(facts.Emitted(attempt.id, key_text(key), ref))
+        await session.report(facts.Emitted(attempt.id, name, ref))
 
     async def flush(self) -> None:
         """Return once all that it has reported is on disk."""

@@ -14,21 +14,25 @@ from msgspec import Raw, msgpack, to_builtins
 
 from streamgraph.values._encode import encode, is_native
 from streamgraph.values._format import list_header, map_header
-from streamgraph.values._refs import Fetch, Ref, plain
+from streamgraph.values._refs import Fetch, Ref, follow, plain
 
 _pack_sorted = msgpack.Encoder(order="sorted").encode
+_TEXT_MARKS = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])  # Text has only one stored form.
 _PRINTABLE_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
 _BEYOND_FLOATS = "9" * 400 + ".5"  # like infinity, it is above every bound and is no integer
 
 
 def fingerprint(ref: Ref, fetch: Fetch) -> str:
     """32 hex digits that depend on content alone: not on the order of keys, nor on which parts are pointers."""
-    value = plain(ref, fetch)
+    data = follow(ref, fetch)
+    return sha256(data if data[0] in _TEXT_MARKS else _sorted(plain(data, fetch))).hexdigest()[:32]
+
+
+def _sorted(value: Any) -> bytes:
     try:
-        data = _pack_sorted(value) if is_native(value) else _canonical(value)
+        return _pack_sorted(value) if is_native(value) else _canonical(value)
     except (TypeError, OverflowError, UnicodeEncodeError):  # msgspec sorts only string keys, and lacks our scalars
-        data = _canonical(value)
-    return sha256(data).hexdigest()[:32]
+        return _canonical(value)
 
 
 def _canonical(value: Any) -> bytes:
