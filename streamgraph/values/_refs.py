@@ -36,7 +36,7 @@ _fields = msgpack.Decoder(dict[Any, Raw], ext_hook=unwrap).decode
 def stow(data: bytes, blobs: dict[bytes, bytes]) -> Ref:
     """Small data is its own reference. Larger data is put in `blobs` under its digest, and gives a pointer."""
     if len(data) <= INLINE_BYTES:
-        return data
+        return bytes(memoryview(data))  # A run keeps these, and msgspec leaves spare room after what it encodes.
     digest = sha256(data).digest()
     blobs[digest] = data
     return _POINTER_HEAD + digest
