@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from models.runs import alone, finish, following, of, stored_bytes
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelResponse, RunContext, TextPart, ToolCallPart
+from pydantic_ai import Agent, ModelHTTPError, ModelResponse, RunContext, TextPart, ToolCallPart
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from scripted_model import Reply, calls, model_at, rate_limited
@@ -148,6 +148,18 @@ async def test_a_429_goes_to_the_engine_and_the_conversation_goes_on(db, serve):
 async def test_a_429_from_every_fallback_is_one_too(db, serve):
     server = serve(lambda request: "done" if request.repeats == 2 else rate_limited(0))
     result, records = await finish(db, alone(Agent(FallbackModel(server.model("a"), server.model("b")))))
+    assert (result, [each.error.code for each in of(records, "AttemptFailed")]) == ("done", ["rate_limited"])
+
+
+async def test_a_429_from_a_users_own_model_is_one_too(db):
+    refusals = [ModelHTTPError(429, "own", headers={"Retry-After": "0"})]
+
+    async def answer(messages, info):
+        if refusals:
+            raise refusals.pop()
+        return ModelResponse([TextPart("done")])
+
+    result, records = await finish(db, alone(Agent(FunctionModel(answer))))
     assert (result, [each.error.code for each in of(records, "AttemptFailed")]) == ("done", ["rate_limited"])
 
 

@@ -38,7 +38,13 @@ def _causes(error: Exception) -> tuple[Exception, ...]:
 
 
 def _all_are(error: Exception, kinds: tuple[type[Exception], ...]) -> bool:
-    return all(isinstance(each, kinds) for each in _causes(error))
+    return all(issubclass(_category(each), kinds) for each in _causes(error))
+
+
+def _category(error: Exception) -> type[Exception]:
+    """The SDK's own models sort their errors. A user's may give only the status."""
+    is_bare_429 = type(error) is exceptions.ModelHTTPError and error.status_code == 429
+    return exceptions.ModelRateLimitError if is_bare_429 else type(error)
 
 
 def _retry(error: Exception, default_seconds: float) -> RetryAfter:
