@@ -83,6 +83,7 @@ def _last_line(case: Case, command: list[str]) -> str:
     # The interpreter's own folder comes first, as if its environment were active.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     environment = os.environ | NO_TELEMETRY | {"PATH": path}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # pip has compiled the peers, but not a checkout.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=environment, process_group=0) as it:
         try:
             printed, _ = it.communicate(timeout=LIMIT_SECONDS)
