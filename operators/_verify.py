@@ -21,6 +21,7 @@ from streamgraph.contract import (
 )
 
 VERDICTS = ("pass", "fail", "uncertain")
+STORED_VERDICTS = {verdict: encode(verdict) for verdict in VERDICTS}
 NO_FINDINGS = encode([])
 
 
@@ -59,7 +60,7 @@ class Verify(PerItem):
         verdict = op.text(result.value, "verdict") or op.text(result.value)
         findings = op.pick(result.value, "findings") or NO_FINDINGS
         if verdict in VERDICTS and (findings == NO_FINDINGS or op.split(findings) is not None):
-            fields = {"verdict": encode(verdict), "findings": findings, "artifact": artifact.value}
+            fields = {"verdict": STORED_VERDICTS[verdict], "findings": findings, "artifact": artifact.value}
             op.report_verdict(result, verdict)
             op.give(result.holding(record_of(fields)))
         else:

@@ -1,9 +1,9 @@
 """Other shapes, at a usual size and at ten times that: does the cost of a step grow, or the event loop stall?"""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from hashlib import shake_128
 from time import perf_counter
 from typing import Any
 
@@ -44,7 +44,7 @@ async def pydantic_models(host: sg.Host, n: int) -> None:
 
 def payloads(size: int) -> Job:
     async def make(number: int) -> bytes:
-        return await asyncio.to_thread(shake_128(str(number).encode()).digest, size)
+        return await asyncio.to_thread(os.urandom, size)  # It lets go of the GIL, so a stall is the engine's.
 
     async def measure(payload: bytes) -> int:
         return len(payload)

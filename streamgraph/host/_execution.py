@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from streamgraph.host import _endings
+from streamgraph.host._permits import Holder
 from streamgraph.host._watch import Watch
 from streamgraph.kernel import Attempt
 from streamgraph.runtimes import Agent, BlockingContext, Call, Context
@@ -35,26 +36,21 @@ if TYPE_CHECKING:
 MAX_QUEUED = 1000  # Uncommitted records of one run, past which an agent that reports more has to wait.
 
 
-class Execution:
+class Execution(Holder):
     interrupted = False
     workspace: Path | None = None
     cancellable = False  # It is inside a coroutine of the agent's.
-    holds_permits = True
     _reports = True
-    _settled_tokens = 0
     _lent: asyncio.Future[None] | None = None
     _watch: Watch | None = None
     _grace: asyncio.TimerHandle | None = None
 
     def __init__(self, coordinator: Coordinator, attempt: Attempt) -> None:
-        self.attempt = attempt
+        super().__init__(coordinator.permits, attempt)
         self.loop = coordinator.engine.loop
         self.fetch: Callable[..., bytes] = coordinator.fetch
         self._coordinator = coordinator
-        self._seat = seat = coordinator.permits.seats[attempt.node]
-        self._charged_at: float | None = seat.granted_at  # Of its latest turn in the rates, until that is settled.
         self._agent: Agent[..., Any] = coordinator.catalog.agents[attempt.node.agents[attempt.work.agent]]
-        seat.executions += 1
         coordinator.engine.executing += 1
         self.task = self.loop.create_task(self._run(), context=coordinator.variables.copy())
 
@@ -78,10 +74,6 @@ class Execution:
             self._watch.resume()
         self._stop_lending()
 
-    def regain(self, now: float) -> None:
-        self.holds_permits = True
-        self._charged_at = now if self._charged_at is None else self._charged_at
-
     # What its context asks of it.
 
     @property
@@ -104,7 +96,7 @@ class Execution:
 
     @property
     def watched(self) -> bool:
-        return bool(self._coordinator.engine.watchers.get(self.run_id) or self._seat.spec.idle_timeout)
+        return bool(self._coordinator.engine.watchers.get(self.run_id) or self.seat.spec.idle_timeout)
 
     def show(self, text: str) -> None:
         self.heartbeat()
@@ -135,9 +127,8 @@ class Execution:
         self.heartbeat()
 
     async def pace(self) -> None:
-        lane = self._seat.lane  # One that holds a workspace cannot queue, as it would wait for itself.
-        if lane.paced and not lane.workspace and not self.attempt.fenced:
-            self._settle_tokens()
+        if self.can_pace:
+            self.settle_tokens()
             await self.lend(facts.Paced(self.attempt.id))
 
     async def lend(self, fact: facts.Stalled | facts.PermissionAsked | facts.Paced) -> None:
@@ -160,22 +151,23 @@ class Execution:
         attempt, coordinator = self.attempt, self._coordinator
         fact: facts.Succeeded | facts.Failed | facts.Lost
         try:
-            data = await (self._call_in_workspace() if self._seat.spec.workspace else self._call())
-            fact = facts.Succeeded(attempt.id, stow(data, coordinator.blobs))
+            data = await (self._call_in_workspace() if self.seat.spec.workspace else self._call())
+            ref = stow(data, coordinator.blobs) if len(data) < BULKY_BYTES else await self._stow_bulky(data)
+            fact = facts.Succeeded(attempt.id, ref)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or asyncio.current_task(self.loop) is not self.task:
                 raise  # The process is going down, and the attempt is lost with it.
             if coordinator.engine.loop_is_ending:  # That is no failure of the work's, so it is merely lost.
                 self._reports = False
             if isinstance(error, RetryAfter):
-                coordinator.engine.scheduler.cool(self._seat.lane, coordinator.engine.now() + error.seconds)
+                coordinator.engine.scheduler.cool(self.seat.lane, coordinator.engine.now() + error.seconds)
             elif isinstance(error, _endings.Unready):
                 coordinator.park(str(error))
             fact = _endings.failed(error, attempt, interrupted=self.interrupted)
         self._finish(fact)
 
     async def _call_in_workspace(self) -> bytes:
-        engine, wanted = self._coordinator.engine, self._seat.spec.workspace
+        engine, wanted = self._coordinator.engine, self.seat.spec.workspace
         assert wanted
         self.workspace = engine.workspaces[wanted.name]
         if wanted.access != "private":
@@ -192,7 +184,7 @@ class Execution:
             await engine.threads.call(copy.remove)
 
     async def _call(self) -> bytes:
-        attempt, agent, spec = self.attempt, self._agent, self._seat.spec
+        attempt, agent, spec = self.attempt, self._agent, self.seat.spec
         storage = self._coordinator.engine.storage
         call = agent.reconcile if attempt.reconciling else agent.call
         if call is None:
@@ -201,7 +193,7 @@ class Execution:
             if storage.remote:
                 await self._fetch_ahead()
             bulky = is_bulky(attempt.work.arguments, self.fetch)
-            arguments = await self._on_thread(self._decode, call) if bulky else self._decode(call)
+            arguments = await self._in_bulk(self._decode, call) if bulky else self._decode(call)
         except BadValue as error:
             raise _endings.undecodable(error, attempt, agent) from None
         except StoreError as error:
@@ -227,19 +219,28 @@ class Execution:
             self.cancellable = False
             if self._watch:
                 self._watch.pause()
-        # Encoded here and now, since other tasks may go on to change it.
-        schema = self._seat.check_output
-        data = _endings.encoded_result(value, attempt, agent, schema, self.fetch)
+        schema = self.seat.check_output
+        data: bytes
+        if type(value) in (str, bytes) and len(value) >= BULKY_BYTES:
+            data = await self._in_bulk(_endings.encoded_result, value, attempt, agent, schema, self.fetch)
+        else:  # Here and now, since other tasks may go on to change it.
+            data = _endings.encoded_result(value, attempt, agent, schema, self.fetch)
         if len(data) < BULKY_BYTES:
             _endings.check_result(data, attempt, agent, schema, self.fetch)
         else:
-            await self._on_thread(_endings.check_result, data, attempt, agent, schema, self.fetch)
+            await self._in_bulk(_endings.check_result, data, attempt, agent, schema, self.fetch)
         return data
+
+    async def _stow_bulky(self, data: bytes) -> Ref:
+        blobs: dict[bytes, bytes] = {}  # The coordinator's may be sealed meanwhile.
+        ref: Ref = await self._in_bulk(stow, data, blobs)
+        self._coordinator.blobs.update(blobs)
+        return ref
 
     def _decode(self, call: Call) -> list[Any]:
         stored = self.attempt.work.arguments
         arguments = call.decode(stored, self.fetch)
-        for index, annotation in self._seat.outcome_types.items():
+        for index, annotation in self.seat.outcome_types.items():
             if call.types[min(index, len(call.types) - 1)] in (Any, list):
                 arguments[index] = decoder(annotation)(stored[index], self.fetch)
         return arguments
@@ -247,16 +248,19 @@ class Execution:
     def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return self._coordinator.engine.threads.call(contextvars.copy_context().run, function, *arguments)
 
+    def _in_bulk(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return self._coordinator.engine.bulk.call(contextvars.copy_context().run, function, *arguments)
+
     async def _fetch_ahead(self) -> None:
         """Get all that will be read without `await`."""
-        storage, work, spec = self._coordinator.engine.storage, self.attempt.work, self._seat.spec
+        storage, work, spec = self._coordinator.engine.storage, self.attempt.work, self.seat.spec
         refs = [*work.arguments, *(work.journal or ()), *(each.value for each in (work.messages or {}).values())]
         refs += [work.checkpoint.value] if work.checkpoint else []
         refs += [self._coordinator.kernel.start.context] if spec.context else []
         self.fetch = await storage.prefetch(refs, self._coordinator.fetch)
 
     def _finish(self, fact: facts.Succeeded | facts.Failed | facts.Lost) -> None:
-        coordinator, seat = self._coordinator, self._seat
+        coordinator, seat = self._coordinator, self.seat
         engine = coordinator.engine
         if self._grace:
             self._grace.cancel()
@@ -266,7 +270,7 @@ class Execution:
         self.interrupted = True  # For any task of the agent's that outlives it.
         self._stop_lending()
         if seat.lane.pools:
-            self._settle_tokens()
+            self.settle_tokens()
         if not self._release(keep_workspace=False):
             engine.scheduler.release_exclusive(seat.lane)
         coordinator.executions.pop(self.attempt.id, None)
@@ -276,16 +280,9 @@ class Execution:
             coordinator.permits.vacate(seat)
         del self.task
 
-    def _settle_tokens(self) -> None:
-        engine, seat, usage = self._coordinator.engine, self._seat, self.attempt.usage
-        if seat.lane.metered and self._charged_at is not None:
-            tokens = usage.tokens - self._settled_tokens if usage else seat.tokens
-            engine.scheduler.settle(seat.lane, tokens, engine.now(), self._charged_at)
-            self._settled_tokens, self._charged_at = usage.tokens if usage else 0, None
-
     def _release(self, *, keep_workspace: bool) -> bool:
         held, self.holds_permits = self.holds_permits, False
-        engine, seat = self._coordinator.engine, self._seat
+        engine, seat = self._coordinator.engine, self.seat
         if held and seat.lane.workspace:
             engine.scheduler.release(seat.lane, keep_exclusive=keep_workspace)
         elif held:

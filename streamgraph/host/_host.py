@@ -347,4 +347,5 @@ class Host:
                 await engine.threads.call(engine.copies.close)
         finally:
             engine.threads.close()
+            engine.bulk.close()
             engine.announce_remote()

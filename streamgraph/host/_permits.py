@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from streamgraph.host._catalog import outcome_types
-from streamgraph.kernel import Node
+from streamgraph.kernel import Attempt, Node
 from streamgraph.scheduler import Wait
 from streamgraph.values import validator
 from streamgraph.vocabulary import facts
@@ -56,6 +56,35 @@ class Seat:
 
     def report(self, wait: Wait) -> None:
         self.coordinator.apply(facts.Withheld(self.node.name, wait.reason, wait.resource, wait.holders, wait.until))
+
+
+class Holder:
+    """What one attempt has of its seat: permits, and a turn in the pools' rates."""
+
+    holds_permits = True
+    _settled_tokens = 0
+
+    def __init__(self, permits: Permits, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.seat = seat = permits.seats[attempt.node]
+        self._charged_at: float | None = seat.granted_at  # Of its latest turn, until that is settled.
+        seat.executions += 1
+
+    @property
+    def can_pace(self) -> bool:
+        """One that holds a workspace cannot queue, as it would wait for itself."""
+        return self.seat.lane.paced and not self.seat.lane.workspace and not self.attempt.fenced
+
+    def regain(self, now: float) -> None:
+        self.holds_permits = True
+        self._charged_at = now if self._charged_at is None else self._charged_at
+
+    def settle_tokens(self) -> None:
+        engine, seat, usage = self.seat.coordinator.engine, self.seat, self.attempt.usage
+        if seat.lane.metered and self._charged_at is not None:
+            tokens = usage.tokens - self._settled_tokens if usage else seat.tokens
+            engine.scheduler.settle(seat.lane, tokens, engine.now(), self._charged_at)
+            self._settled_tokens, self._charged_at = usage.tokens if usage else 0, None
 
 
 class Permits:

@@ -43,8 +43,9 @@ class Context(Briefing):
         super().__init__(session)
         # An attempt that goes on from a checkpoint does not emit again what came before it, so counting resumes there.
         self._sent = self._checkpoint.emitted if self._checkpoint else 0
-        earlier = list(self._work.messages or ())[: self._sent]
-        self._occurrences = dict(Counter(key.partition(":")[0] for key in earlier))
+        self._occurrences: dict[str, int] = {}
+        if self._sent:
+            self._occurrences |= Counter(key.partition(":")[0] for key in list(self._work.messages or ())[: self._sent])
 
     async def emit(self, value: object, key: str | int | None = None) -> None:
         """Send a message downstream. One with a key that is already out is not sent again.

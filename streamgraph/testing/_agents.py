@@ -82,6 +82,13 @@ class Agents:
     def ask(self, job: Job, detail: object) -> None:
         job.lend(facts.PermissionAsked(job.attempt.id, NOTHING))
 
+    def pace(self, job: Job, detail: object) -> bool:
+        if job.waiting or not job.can_pace:
+            return False
+        job.settle_tokens()
+        job.lend(facts.Paced(job.attempt.id))
+        return True
+
     def announce(self, job: Job, detail: object) -> bool:
         if job.announced or job.performed or job.attempt.reconciling or not job.reports:
             return False

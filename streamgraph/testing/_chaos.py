@@ -17,6 +17,7 @@ _AGENTS: dict[str, tuple[float, Sequence[Any]]] = {
     "spend": (2, (4, 12, 25)),
     "chat": (0.7, range(5)),
     "ask": (0.7, (0,)),
+    "pace": (2, (0,)),
     "announce": (1, (0,)),
     "perform": (2, (0,)),
     "checkpoint": (1, (0,)),

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from streamgraph.host._permits import Permits
+from streamgraph.host._permits import Holder, Permits
 from streamgraph.kernel import Attempt, Continue, Interrupt, Kernel, Launch, Step, Verdicts, Wake
 from streamgraph.log import Frame
 from streamgraph.scheduler import Limits, Scheduler
@@ -148,21 +148,18 @@ class Coordinator:
         self.halt()
 
 
-class Job:
+class Job(Holder):
     """One attempt, from its launch until its agent has really stopped."""
 
-    holds_permits = reports = True
+    reports = True
     interrupted = waiting = False
     announced = 0  # The position of the `EffectCommitted` record that it waits for before it acts.
     performed = False
 
     def __init__(self, coordinator: Coordinator, attempt: Attempt) -> None:
+        super().__init__(coordinator.permits, attempt)
         self.coordinator = coordinator
-        self.attempt = attempt
         self.place = (attempt.node.name, attempt.work.key.text)
-        self.seat = seat = coordinator.permits.seats[attempt.node]
-        self.granted_at = seat.granted_at
-        seat.executions += 1
         coordinator.executions[attempt.id] = self
         coordinator.engine.jobs.append(self)
 
@@ -170,15 +167,12 @@ class Job:
         if self.reports or isinstance(fact, facts.Used):
             self.coordinator.apply(fact)
 
-    def lend(self, fact: facts.Stalled | facts.PermissionAsked) -> None:
+    def lend(self, fact: facts.Stalled | facts.PermissionAsked | facts.Paced) -> None:
         if not self.waiting and not self.attempt.fenced:
             self.report(fact)
             if self.attempt.lent and self.reports:
                 self.waiting = True
                 self._release(keep_workspace=True)
-
-    def regain(self, now: float) -> None:
-        self.holds_permits = True
 
     def abandon(self) -> None:
         self.report(facts.Abandoned(self.attempt.id))
@@ -187,11 +181,10 @@ class Job:
         self._release(keep_workspace=True)
 
     def finish(self, fact: facts.Succeeded | facts.Failed) -> None:
-        coordinator, seat, usage = self.coordinator, self.seat, self.attempt.usage
+        coordinator, seat = self.coordinator, self.seat
         machine = coordinator.engine
         self.report(fact)
-        if seat.lane.metered:
-            machine.scheduler.settle(seat.lane, usage.tokens if usage else seat.tokens, machine.now(), self.granted_at)
+        self.settle_tokens()
         if not self._release(keep_workspace=False):
             machine.scheduler.release_exclusive(seat.lane)
         coordinator.executions.pop(self.attempt.id, None)

@@ -22,6 +22,7 @@ _PHRASES = {
     "spend": "{place} spends {detail} tokens",
     "chat": "{place} reports how it is doing",
     "ask": "{place} asks for permission",
+    "pace": "{place} takes another turn in its pools' rates",
     "announce": "{place} calls commit_effect",
     "perform": "{place} has its external effect",
     "checkpoint": "{place} saves a checkpoint",

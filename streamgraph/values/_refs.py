@@ -4,6 +4,7 @@ They are joined and taken apart as bytes, so moving a value never depends on its
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from io import BytesIO
 from typing import Any
@@ -28,6 +29,7 @@ _POINTER_HEAD = bytes([_EXT8, sha256().digest_size, POINTER])
 _LIST_MARKS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 
+_stored_name = lru_cache(maxsize=256)(encode)
 _decode_inline = msgpack.Decoder(ext_hook=unwrap).decode
 _elements = msgpack.Decoder(list[Raw]).decode
 _fields = msgpack.Decoder(dict[Any, Raw], ext_hook=unwrap).decode
@@ -93,7 +95,7 @@ def list_of(refs: Sequence[Ref]) -> Ref:
 
 def record_of(fields: Mapping[str, Ref]) -> Ref:
     """The record with these fields."""
-    return map_header(len(fields)) + b"".join([encode(name) + ref for name, ref in fields.items()])
+    return map_header(len(fields)) + b"".join([_stored_name(name) + ref for name, ref in fields.items()])
 
 
 def split(ref: Ref, fetch: Fetch) -> list[bytes]:

@@ -9,7 +9,7 @@ from streamgraph.operators import Gate
 from streamgraph.scheduler import Scheduler
 from streamgraph.testing import LawBroken, campaign, simulate
 
-RARE = (943, 2047, 2641, 3241)  # These reach rows that come up less than once in a thousand histories.
+RARE = (650, 748, 950, 24360)  # These reach the rows that the first 500 miss.
 
 
 def python(*arguments, **environment):
