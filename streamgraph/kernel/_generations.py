@@ -70,7 +70,7 @@ class History:
         donor.parked = False  # One result serves one item: two equal payments are still two.
         work.result, work.messages, work.checkpoint = donor.result, donor.messages, donor.checkpoint
         work.generation, work.attempts, work.runtime_id = donor.generation, donor.attempts, donor.runtime_id
-        work.journal = donor.journal and [*donor.journal]
+        work.journal, work.covered = donor.journal and [*donor.journal], donor.covered and [*donor.covered]
         for label in donor.effects:
             note_effect(self._node, work, None if label == self._node.name else label)
         work.exposed = donor.exposed

@@ -78,6 +78,7 @@ class Work(msgspec.Struct, gc=False, eq=False):
     question: str | None = None
     checkpoint: Checkpointed | None = None
     journal: list[Ref] | None = None
+    covered: list[str] | None = None  # The keys of what was emitted on the way to its checkpoint, repeats included.
     runtime_id: str | None = None
     messages: dict[str, Item] | None = None
     effects: tuple[str, ...] = ()  # Labels of all that it may have done to the world.
@@ -115,6 +116,7 @@ class Attempt(msgspec.Struct, eq=False):
     question: str | None = None
     permitted: bool = False  # The answer to its last request for permission.
     advice_read: int = 0
+    emitted: list[str] | None = None  # Keys, since its last checkpoint.
 
     def compute_seconds(self, now: float) -> float:
         return self.computed + (0.0 if self.lent else now - self.since)

@@ -26,8 +26,15 @@ def _on_used(kernel: Kernel, fact: facts.Used) -> None:
     kernel.budgets.charge(attempt, fact.usage)
 
 
-def _on_emitted(attempt: Attempt, fact: facts.Emitted) -> None:
-    node, work = attempt.node, attempt.work
+def _on_emitted(kernel: Kernel, fact: facts.Emitted) -> None:
+    if not (attempt := kernel.attempts.get(fact.attempt)):
+        return
+    if attempt.emitted is None:
+        attempt.emitted = []
+    attempt.emitted.append(fact.key)
+    if attempt.fenced:
+        return
+    node, work, kernel.cause = attempt.node, attempt.work, attempt.id
     if work.messages is None:
         work.messages = {}
     if fact.key not in work.messages:
@@ -47,6 +54,10 @@ def _on_checkpointed(kernel: Kernel, fact: facts.Checkpointed) -> None:
         return
     work = attempt.work
     work.checkpoint = fact
+    if attempt.emitted or work.covered:
+        news, attempt.emitted = attempt.emitted or [], None
+        work.covered = work.covered or []
+        work.covered[max(0, fact.emitted - len(news)) :] = news  # One that started over builds on nothing.
     if fact.appends:
         work.journal = work.journal or []
         work.journal.append(fact.value)
@@ -120,7 +131,7 @@ def _unless_fenced(handler: Callable[[Attempt, Any], object]) -> Callable[[Kerne
 
 HANDLERS: dict[type, Callable[[Kernel, Any], None]] = {
     facts.Used: _on_used,
-    facts.Emitted: _unless_fenced(_on_emitted),
+    facts.Emitted: _on_emitted,
     facts.Progressed: _unless_fenced(lambda attempt, fact: record(attempt, "ProgressUpdated", data=fact.progress)),
     facts.Checkpointed: _on_checkpointed,
     facts.EffectBegun: _unless_fenced(_on_effect_begun),

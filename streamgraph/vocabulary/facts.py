@@ -130,7 +130,7 @@ class Used(AttemptFact, tag=26):
 
 class Checkpointed(AttemptFact, tag=27):
     value: bytes
-    emitted: int  # How many of the work's messages lie before it.
+    emitted: int  # How many `Emitted` facts lead up to it, counting those behind the checkpoint that it went on from.
     appends: bool = False  # It is one more entry of a journal, and the earlier ones still count.
 
 

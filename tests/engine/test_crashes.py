@@ -91,6 +91,32 @@ async def test_messages_that_are_emitted_again_start_no_second_piece_of_work(db,
     assert already_out == [[], ["a", "b", "a"]]
 
 
+# Each attempt's steps: a word to emit, `word=key`, or `!` for a checkpoint. All but the last attempt then fail.
+@pytest.mark.parametrize(
+    ("attempts", "delivered"),
+    [
+        (["hit=k hit=k ! done", "done"], "hit done"),
+        (["draft", "tick !", "tick"], "draft tick tick"),
+        (["a ! a", "a ! a", "a a"], "a a a a"),
+        (["a b a", "a !", "b a"], "a b a"),
+    ],
+)
+async def test_an_attempt_that_goes_on_from_a_checkpoint_loses_and_repeats_no_message(db, attempts, delivered):
+    async def produce(ctx):
+        for step in attempts[ctx.attempt - 1].split():
+            await (ctx.checkpoint("here") if step == "!" else ctx.emit(*step.split("=")))
+        if ctx.attempt < len(attempts):
+            raise ConnectionError
+
+    async def collect(words):
+        return " ".join(words)
+
+    g = sg.Graph("messages")
+    g.output = g.task("collect", collect, g.task("produce", produce, retry={"times": 2, "backoff": 0}).messages)
+    async with sg.Host(db) as host:
+        assert await (await host.start(g)).result() == delivered
+
+
 async def test_a_lost_attempt_costs_no_retry_and_keeps_its_idempotency_key(db, tmp_path):
     seen = []
 
