@@ -50,7 +50,7 @@ class Engine:
         self.storage = storage
         self.scheduler = Scheduler(limits)
         self.threads = Threads("agent")
-        self.bulk = Threads("bulk", limit=1)  # For large values. More threads would keep the GIL from the loop.
+        self.bulk = asyncio.Lock()  # Large values take turns, since many busy threads would keep the GIL from the loop.
         self.deps = deps
         self.workspaces = workspaces
         self.copies = Copies()

@@ -33,6 +33,7 @@ from streamgraph.vocabulary.outcomes import Delta, Failure
 if TYPE_CHECKING:
     from streamgraph.host._coordinator import Coordinator
 
+BULK_TURN_SECONDS = 0.25  # A user's validator may block, and must not hold up other runs for long.
 MAX_QUEUED = 1000  # Uncommitted records of one run, past which an agent that reports more has to wait.
 
 
@@ -238,6 +239,8 @@ class Execution(Holder):
         return ref
 
     def _decode(self, call: Call) -> list[Any]:
+        if self.interrupted:  # Perhaps while it waited for its turn.
+            return []
         stored = self.attempt.work.arguments
         arguments = call.decode(stored, self.fetch)
         for index, annotation in self.seat.outcome_types.items():
@@ -248,8 +251,11 @@ class Execution(Holder):
     def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return self._coordinator.engine.threads.call(contextvars.copy_context().run, function, *arguments)
 
-    def _in_bulk(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        return self._coordinator.engine.bulk.call(contextvars.copy_context().run, function, *arguments)
+    async def _in_bulk(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        async with self._coordinator.engine.bulk:
+            job = self._on_thread(function, *arguments)
+            await asyncio.wait([job], timeout=BULK_TURN_SECONDS)
+        return await job
 
     async def _fetch_ahead(self) -> None:
         """Get all that will be read without `await`."""

@@ -347,5 +347,4 @@ class Host:
                 await engine.threads.call(engine.copies.close)
         finally:
             engine.threads.close()
-            engine.bulk.close()
             engine.announce_remote()

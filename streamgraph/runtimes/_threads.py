@@ -28,6 +28,7 @@ class Threads:
         self.name = name
         self._limit = limit
         self._started = 0
+        self._closed = False
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Done] | None] = SimpleQueue()
         self.pools.add(self)
 
@@ -38,6 +39,8 @@ class Threads:
             self._started += 1
         self.busy += 1
         self._jobs.put((job, done))
+        if self._closed:  # Work that outlives its host still gets a thread, but must not leave it behind.
+            self.close()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         future = self.loop.create_future()
@@ -46,6 +49,7 @@ class Threads:
 
     def close(self) -> None:
         """Let each thread end once it has nothing to do."""
+        self._closed = True
         for _ in range(self._started):
             self._jobs.put(None)
         self._started = 0
