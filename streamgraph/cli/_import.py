@@ -1,6 +1,7 @@
 """`streamgraph import`: another tool's recording as a read-only run."""
 
 import json
+import os
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,8 @@ def import_(path: str, run: str | None, follow: bool, code: str | None, db: str,
         _restore(path, run, db, as_json)
         return
     if run is None:
-        raise click.UsageError("give the run a name with --id")
+        missing = "" if os.path.exists(path) else f"there is no file {path}. For a recording, "
+        raise click.UsageError(f"{missing}give the run a name with --id")
     importers = _importers(code) if code else []
     if follow:
         tell(one_line(f"Following {path}. Stop with Ctrl-C.", 1000))

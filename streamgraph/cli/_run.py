@@ -7,8 +7,10 @@ import click
 from streamgraph.cli import _options as options
 
 if TYPE_CHECKING:
+    from streamgraph.builder import Graph
+    from streamgraph.cli._code import Code
     from streamgraph.host import Host, Run
-    from streamgraph.vocabulary.plans import Budget
+    from streamgraph.vocabulary.plans import Budget, Plan
 
 
 @click.command()
@@ -59,6 +61,8 @@ def run(
     FILE is a Python file that defines a graph, FILE.py:NAME if it has several, MODULE:NAME, or a plan in JSON or
     YAML. INPUT is JSON, or text if it is not or the graph wants text. Ctrl-C suspends the run.
     """
+    from msgspec.structs import replace
+
     from streamgraph.builder import load_plan, locate
     from streamgraph.cli._code import is_python
     from streamgraph.cli._drive import drive
@@ -70,6 +74,8 @@ def run(
     source = Source.of(file if is_python(file) else None, agents, limits, catalog)
     code = source.load()
     plan = code.graph(source.variable) if source.graph else load_plan(file)
+    if limits:
+        _check_limits(plan, code, limits)
     if text is not None and input_file and input_file.lower().endswith(".json"):
         value = options.parse_json(text, input_file)
     else:
@@ -81,9 +87,30 @@ def run(
                 plan, value, id=id, budget=terms, context=context, owner=owner, labels=labels, source=source.as_text()
             )
         except PlanRejected as error:
-            raise error if source.graph or isinstance(error, RunConflict) else locate(file, error) from None
+            if source.graph or isinstance(error, RunConflict):
+                raise
+            if not code.agents():
+                fix = "Give the plan's agents with --agents or --catalog."
+                error = PlanRejected(
+                    [replace(it, fix=fix) if it.code == "unknown_agent" else it for it in error.violations]
+                )
+            raise locate(file, error) from None
 
     drive(start, source, code, db, grace, as_json, budget=budget)
+
+
+def _check_limits(source: "Graph[Any] | Plan", code: "Code", limits: dict[str, Any]) -> None:
+    """Admission takes a misspelt limit for a pool that is not needed."""
+    from streamgraph.builder import Graph
+    from streamgraph.runtimes import as_agent
+    from streamgraph.scheduler import Limits
+
+    plan, own = (source.plan(), source.agents) if isinstance(source, Graph) else (source, {})
+    known = {*Limits.model_fields, *code.limits({}), *(pool for spec in plan.operators for pool in spec.needs or ())}
+    known.update(pool for each in {**code.agents(), **own}.values() for pool in as_agent(each).needs)
+    if unknown := limits.keys() - known:
+        message = f"nothing needs a pool {min(unknown)!r}. The limits are: {', '.join(sorted(known))}."
+        raise click.BadParameter(message, param_hint="--limit")
 
 
 def _budget(amounts: dict[str, Any]) -> "Budget | None":

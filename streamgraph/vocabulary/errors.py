@@ -68,7 +68,8 @@ class RunConflict(PlanRejected):
 
     def __str__(self) -> str:
         """Nothing is wrong with the plan, and one move answers every difference."""
-        differences = "; ".join(violation.message for violation in self.violations[:10])
+        first, *others = (violation.message.partition(" started with ") for violation in self.violations[:10])
+        differences = "; ".join(["".join(first), *(what or whole for whole, _, what in others)])
         return " ".join([f"{differences}.", *dict.fromkeys(violation.fix for violation in self.violations)])
 
 

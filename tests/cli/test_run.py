@@ -136,6 +136,7 @@ def test_an_error_in_the_users_file_shows_its_place(sg, source, expected):
         (["missing.py"], "no file"),
         (["gated.py", "--limit", "concurrency"], "NAME=VALUE"),
         (["gated.py", "--limit", "concurrency=0"], "concurrency"),
+        (["gated.py", "--limit", "concurency=1"], "nothing needs a pool 'concurency'"),
         (["gated.py", "--budget", "tokns=5"], "Did you mean 'tokens'"),
         (["gated.py", "--db", "held.py"], "held.py"),
         (["gated.py", "--input-file", "missing"], "cannot read"),
@@ -143,6 +144,11 @@ def test_an_error_in_the_users_file_shows_its_place(sg, source, expected):
 )
 def test_bad_arguments_get_a_message(sg, words, expected):
     assert expected in sg("run", *words, code=2).stderr
+
+
+def test_a_plan_with_no_agents_says_how_to_give_them(sg):
+    sg.write("lonely.yaml", "operators: [{name: a, kind: task, agent: work}]")
+    assert "--agents or --catalog" in sg("run", "lonely.yaml", code=6).stderr
 
 
 def test_a_pipe_gets_few_lines_however_many_items_there_are(sg):

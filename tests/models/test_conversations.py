@@ -151,8 +151,12 @@ async def test_a_429_from_every_fallback_is_one_too(db, serve):
     assert (result, [each.error.code for each in of(records, "AttemptFailed")]) == ("done", ["rate_limited"])
 
 
-async def test_a_429_from_a_users_own_model_is_one_too(db):
-    refusals = [ModelHTTPError(429, "own", headers={"Retry-After": "0"})]
+@pytest.mark.parametrize("status", [429, 503, 529])
+async def test_a_users_own_model_is_tried_again_on_its_status_alone(db, status):
+    class OwnError(ModelHTTPError):
+        pass
+
+    refusals = [OwnError(status, "own", headers={"Retry-After": "0"})]
 
     async def answer(messages, info):
         if refusals:

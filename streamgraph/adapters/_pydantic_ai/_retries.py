@@ -15,6 +15,7 @@ OUTAGE_WAITS_SECONDS = (0.5, 1.0)  # As many tries as the providers' own clients
 
 _BUSY = (exceptions.ModelRateLimitError, exceptions.ModelOverloadedError)
 _DOWN = (exceptions.ModelServerError, exceptions.ModelUnavailableError, exceptions.ModelConnectionError)
+_FINAL = (exceptions.ModelQuotaExceededError, exceptions.ModelRequestRejectedError)
 
 
 def after_rate_limit(error: Exception, attempt: int) -> RetryAfter | None:
@@ -43,8 +44,11 @@ def _all_are(error: Exception, kinds: tuple[type[Exception], ...]) -> bool:
 
 def _category(error: Exception) -> type[Exception]:
     """The SDK's own models sort their errors. A user's may give only the status."""
-    is_bare_429 = type(error) is exceptions.ModelHTTPError and error.status_code == 429
-    return exceptions.ModelRateLimitError if is_bare_429 else type(error)
+    if not isinstance(error, exceptions.ModelHTTPError) or isinstance(error, _BUSY + _DOWN + _FINAL):
+        return type(error)
+    if error.status_code in (429, 529):
+        return exceptions.ModelRateLimitError
+    return exceptions.ModelServerError if error.status_code >= 500 else type(error)
 
 
 def _retry(error: Exception, default_seconds: float) -> RetryAfter:
