@@ -34,7 +34,7 @@ def done_elsewhere(
     external = [node for node in fork.nodes.values() if "external" in node.admitted.effects]
     for run in [parent, *_relatives(store, parent, fork.start.nonce)]:
         shared = fork.position if run is parent else _in_common(store, run.id, parent.id, fork.position)
-        effects += _effects_after(store, run.id, shared, risky)
+        effects += _effects_after(store, run.id, shared, risky, fork)
         if run.coordinator:  # It goes on, so it will do the rest itself.
             ahead = [node.name for node in external if run.status == "running" or node.spec.finalizer]
             effects += [(name, None, f"whatever the live run {run.id} goes on to do") for name in ahead]
@@ -59,11 +59,17 @@ def _in_common(store: Store, run: str, parent: str, most: int) -> int:
     return next((count for count, (theirs, ours) in enumerate(pairs) if theirs != ours), most)
 
 
-def _effects_after(store: Store, run: str, position: int, risky: set[str]) -> Iterator[Effect]:
+def _effects_after(store: Store, run: str, position: int, risky: set[str], fork: Kernel) -> Iterator[Effect]:
+    """A key names the same item in both runs only if its work was declared before they parted, and not again since."""
+    restarted = set()
     for record in read_records(store, run, position):
-        name, data = record.operator or "", record.data or {}
-        if record.type == "EffectCommitted" or (record.type == "OperatorStarted" and data.get("effect") in risky):
-            yield name, record.key or "", data.get("label", name)
+        name, key, data = record.operator or "", record.key or "", record.data or {}
+        if record.type == "GenerationStarted":
+            restarted.add(name)
+        elif record.type == "EffectCommitted" or (record.type == "OperatorStarted" and data.get("effect") in risky):
+            work = fork.nodes[name].works.get(key) if name in fork.nodes else None
+            same = work and max(work.causes) <= position and name not in restarted
+            yield name, key if same else None, data.get("label", name)
 
 
 def _known_to(store: Store, run: str, position: int) -> Iterator[Effect]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
-from streamgraph.contract import NOTHING, Failure
+from streamgraph.contract import NOTHING, Failure, Item, Key
 from streamgraph.kernel import _questions, _work
 from streamgraph.kernel._commands import Interrupt, Launch
 from streamgraph.kernel._effects import note_effect
@@ -54,7 +54,23 @@ def start(node: Node, work: Work) -> Attempt:
     node.started = True
     kernel.active += 1
     kernel.commands.append(Launch(attempt))
+    for fact in work.covered or ():  # What an attempt sent while it drained is not out yet.
+        produce(attempt, fact)
     return attempt
+
+
+def produce(attempt: Attempt, fact: facts.Emitted) -> None:
+    """Send a message, unless one with its key is out already."""
+    node, work = attempt.node, attempt.work
+    if work.messages is None:
+        work.messages = {}
+    if fact.key not in work.messages:
+        produced = record(attempt, "MessageProduced", value=fact.value, data={"message": fact.key})
+        scope = f"{work.key.text}#{work.step}" if work.step else work.key.text
+        key = Key.at(len(node.messages), f"{scope}/{fact.key}" if scope else fact.key)
+        work.messages[fact.key] = message = Item(key, "completed", fact.value, produced.position)
+        if not work.parked:
+            node.publish_message(message)
 
 
 def record(attempt: Attempt, type: RecordType, *causes: int, **fields: Any) -> Record:

@@ -21,10 +21,10 @@ def note_effect(node: Node, work: Work, label: str | None = None) -> None:
 
 
 def effects_with_same_inputs(node: Node, work: Work) -> tuple[str, ...]:
-    """Those of the same agent, in a generation that is over or, for work that a supervisor added, anywhere else."""
+    """Those of the same agent, in a generation that is over or, for work that a supervisor or fork added, anywhere."""
     if not node.agent_count:
         return ()
     for doer, done in node.kernel.effects.get((node.spec.agents[work.agent], work.arguments), ()):
-        if done.effects and (done.parked if doer is node else node.supervisors_own):
+        if done.effects and (done.parked if doer is node else node.may_echo):
             return done.effects
     return ()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from streamgraph.admission import Admitted
 from streamgraph.kernel import _attempts, _questions, _work
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.vocabulary import facts
@@ -47,11 +48,23 @@ def on_forked(kernel: Kernel, fact: facts.Forked) -> None:
     for name in {operator: None for operator, _, _ in fact.effects if operator in kernel.nodes}:
         node = kernel.nodes[name]
         for work in _work.select(node, None):
-            if work.state in ("queued", "backoff") and (labels := parents_effects(node, work)):
-                _work.let_go(node, work)
-                if work.state == "queued":
-                    node.flow.dequeue()
-                _questions.ask_to_repeat(node, work, labels)
+            hold_if_repeated(node, work)
+
+
+def hold_if_repeated(node: Node, work: Work) -> None:
+    """For work that was declared before the fork, and is about to run."""
+    if work.state in ("queued", "backoff") and (labels := parents_effects(node, work)):
+        _work.let_go(node, work)
+        if work.state == "queued":
+            node.flow.dequeue()
+        _questions.ask_to_repeat(node, work, labels)
+
+
+def pass_on_effects(removed: Node, added: list[Admitted]) -> None:
+    """An operator that is renamed still must not repeat what was done under its old name."""
+    effects = removed.kernel.parents_effects
+    if labels := next((labels for (name, _), labels in effects.items() if name == removed.name), None):
+        effects.update({(it.spec.name, None): labels for it in added if {*it.spec.agents} & {*removed.agents}})
 
 
 def parents_effects(node: Node, work: Work) -> tuple[str, ...]:

@@ -150,21 +150,27 @@ def _affected(kernel: Kernel, roots: list[Source], *, spare_completed: bool, ask
             found[node] = None
             stack.append(node)
 
+    def spread() -> list[Node]:
+        while stack:
+            source = stack.pop()
+            if not (source.end or source.outputs or source.messages or source.size is not None):
+                continue
+            passed = source.admitted.gates | {source.name} if isinstance(source, Node) else frozenset()
+            for reader in [port.node for port in source.readers]:
+                status = reader.end and reader.end.status
+                stays = (status == "cancelled" and not reader.unneeded) or (status == "completed" and spare_completed)
+                if not stays:
+                    reach(reader, passed)
+        return [node for node in found if isinstance(node, Node)]
+
     for root in roots:
         if isinstance(root, Node):
             reach(root, frozenset())
-    while stack:
-        source = stack.pop()
-        if not (source.end or source.outputs or source.messages or source.size is not None):
-            continue
-        passed = source.admitted.gates | {source.name} if isinstance(source, Node) else frozenset()
-        for reader in [port.node for port in source.readers]:
-            status = reader.end and reader.end.status
-            stays = (status == "cancelled" and not reader.unneeded) or (status == "completed" and spare_completed)
-            if not stays:
-                reach(reader, passed)
-    nodes = [node for node in found if isinstance(node, Node)]
-    return nodes + revivals(kernel, nodes)
+    while revived := revivals(kernel, nodes := spread()):
+        found.update(dict.fromkeys(revived))
+        for reader in [port.node for source in revived for port in source.readers if port.live]:
+            reach(reader, reader.admitted.gates)  # Or it would hear everything a second time.
+    return nodes
 
 
 def revivals(kernel: Kernel, nodes: list[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from streamgraph.contract import Item, Key, Ref
-from streamgraph.vocabulary.facts import Checkpointed
+from streamgraph.vocabulary.facts import Checkpointed, Emitted
 from streamgraph.vocabulary.outcomes import Failure, Usage
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Work(msgspec.Struct, gc=False, eq=False):
     question: str | None = None
     checkpoint: Checkpointed | None = None
     journal: list[Ref] | None = None
-    covered: list[str] | None = None  # The keys of what was emitted on the way to its checkpoint, repeats included.
+    covered: list[Emitted] | None = None  # What was emitted on the way to its checkpoint, repeats included.
     runtime_id: str | None = None
     messages: dict[str, Item] | None = None
     effects: tuple[str, ...] = ()  # Labels of all that it may have done to the world.
@@ -116,7 +116,7 @@ class Attempt(msgspec.Struct, eq=False):
     question: str | None = None
     permitted: bool = False  # The answer to its last request for permission.
     advice_read: int = 0
-    emitted: list[str] | None = None  # Keys, since its last checkpoint.
+    emitted: list[Emitted] | None = None  # Since its last checkpoint.
 
     def compute_seconds(self, now: float) -> float:
         return self.computed + (0.0 if self.lent else now - self.since)

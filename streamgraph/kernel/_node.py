@@ -75,10 +75,10 @@ class Node(Source, kw_only=True):
     opened_by: int = 0  # The revision or new generation, if any, that is a cause of all its work.
     started: bool = False  # An agent or a person has been put to work.
     excused: bool = False  # A control took away its readers, and with them the run's interest in its failure.
-    accepted: bool = False  # A control has accepted failures among its items, which later generations will meet again.
-    supervisors_own: bool = False  # The supervisor added or redefined it.
+    accepted: bool = False  # A control has accepted failures among its items, which stands until a new one comes.
+    may_echo: bool = False  # The supervisor or a fork defined it, so it may repeat another operator's effect.
     history: History | None = None
-    beats: frozenset[int] = frozenset()  # After how many items its kind's timer has fired.
+    beats: frozenset[tuple[object, ...]] = frozenset()  # The `_arrivals` after which its kind's timer has fired.
     overrides: dict[int, Source] | None = None
     advice: tuple[_advice.Advice, ...] = ()
 
@@ -210,8 +210,10 @@ class Node(Source, kw_only=True):
             kernel.lone_cause = (cause,)
         return kernel.lone_cause
 
-    def _arrivals(self) -> int:
-        return sum(len(port.items) for port in self.inputs)
+    def _arrivals(self) -> tuple[object, ...]:
+        """How many items have come, and the latest values, which tell an old input from a new one."""
+        ports = [port for port in self.inputs if port.items]
+        return sum(len(it.items) for it in ports), *(next(reversed(it.items.values())).value for it in ports)
 
     # The operator contract.
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from streamgraph.contract import Item, Key
 from streamgraph.kernel import _advice, _questions, _work
-from streamgraph.kernel._attempts import ask_back, interrupt, record
+from streamgraph.kernel._attempts import ask_back, interrupt, produce, record
 from streamgraph.kernel._effects import note_effect
 from streamgraph.kernel._lifecycle import Attempt
 from streamgraph.vocabulary import facts
@@ -31,19 +30,10 @@ def _on_emitted(kernel: Kernel, fact: facts.Emitted) -> None:
         return
     if attempt.emitted is None:
         attempt.emitted = []
-    attempt.emitted.append(fact.key)
-    if attempt.fenced:
-        return
-    node, work, kernel.cause = attempt.node, attempt.work, attempt.id
-    if work.messages is None:
-        work.messages = {}
-    if fact.key not in work.messages:
-        produced = record(attempt, "MessageProduced", value=fact.value, data={"message": fact.key})
-        scope = f"{work.key.text}#{work.step}" if work.step else work.key.text
-        key = Key.at(len(node.messages), f"{scope}/{fact.key}" if scope else fact.key)
-        work.messages[fact.key] = message = Item(key, "completed", fact.value, produced.position)
-        if not work.parked:
-            node.publish_message(message)
+    attempt.emitted.append(fact)
+    if not attempt.fenced:
+        kernel.cause = attempt.id
+        produce(attempt, fact)
 
 
 def _on_checkpointed(kernel: Kernel, fact: facts.Checkpointed) -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from streamgraph.admission import Reviewed
-from streamgraph.kernel import _generations
+from streamgraph.kernel import _forks, _generations
+from streamgraph.kernel._accounts import Account
 from streamgraph.kernel._batch import Action, Batch, Refusal
 from streamgraph.kernel._node import Node
 from streamgraph.vocabulary.controls import AddOperator, Revise
@@ -70,12 +71,15 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
     touched = [nodes[name] for name in batch.revised if name in nodes]
     abandoned = [port.upstream for node in touched for port in node.inputs]
     for name in reviewed.removed:
+        _forks.pass_on_effects(nodes[name], [each for each in reviewed.operators if each.spec.name not in nodes])
         _remove(kernel, nodes[name], batch)
     added, changed = [], []
     for admitted in reviewed.operators:
         node = nodes.get(name := admitted.spec.name)
         if node is None or name in batch.revised:
-            kernel.budgets.accounts.pop(f"operator {name}", None)
+            account = kernel.budgets.accounts.pop(f"operator {name}", None)
+            if account and node and node.spec.budget == admitted.spec.budget:  # A control may have set its terms.
+                kernel.budgets.accounts[account.scope] = Account(account.scope, account.terms)
         if node is None:
             nodes[name] = node = Node(kernel, name, admitted=admitted)
             node.opened_by = kernel.cause
@@ -86,7 +90,7 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
             node.admitted = admitted
     for name, definition in batch.revised.items():
         if definition:
-            nodes[name].supervisors_own = not batch.by_user
+            nodes[name].may_echo = kernel.holding or not batch.by_user
     wanted = [*added, *([nodes[reviewed.output]] if reviewed.output else [])]
     revived = _generations.revivals(kernel, added) + [node for node in wanted if node.unneeded]
     _generations.resume(kernel, _generations.restart(kernel, [*changed, *revived], revising=not kernel.holding) + added)

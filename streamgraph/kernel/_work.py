@@ -28,14 +28,14 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
     fresh, repeated = work, cast(tuple[str, ...], ())
     if node.history:
         work, repeated = node.history.carry_over(work)
-    elif node.supervisors_own:
+    elif node.may_echo:
         repeated = effects_with_same_inputs(node, work)
     work.earlier = earlier
     node.works[work.key.text] = work
     node.pending += 1
     if work.messages:
         for message in work.messages.values():
-            node.publish_message(replace(message, key=Key.at(len(node.messages), message.key.text)))
+            node.kernel.catch_up(message.cause, partial(_send_again, node), message)
     if node.unwanted and work.key.text in node.unwanted:
         node.kernel.queue.append((partial(_releasing.stop_item, node, work.key), node.kernel.cause))
     if work is not fresh:
@@ -48,6 +48,11 @@ def declare(node: Node, work: Work, terms: _questions.Terms | None = None) -> No
         _questions.ask_to_repeat(node, work, repeated)
     else:
         node.flow.enqueue(work)
+
+
+def _send_again(node: Node, message: Item) -> None:
+    if not node.end:
+        node.publish_message(replace(message, key=Key.at(len(node.messages), message.key.text)))
 
 
 def _reuse(node: Node, work: Work) -> None:
@@ -71,6 +76,8 @@ def settle(
     if work.state != "running" or work.attempt:
         _leave(node, work)
     work.move("settle")
+    if node.accepted and attempt and status == "failed" and not node.accepting:
+        node.accepted, node.partial = False, node.admitted.on_failure == "partial"
     if work.step:
         notes["step"] = work.step
     # This and a start are the two records of every step, so they are built in place.

@@ -45,7 +45,7 @@ class Context(Briefing):
         self._sent = self._checkpoint.emitted if self._checkpoint else 0
         self._occurrences: dict[str, int] = {}
         if self._sent:
-            self._occurrences |= Counter(key.partition(":")[0] for key in self._work.covered or ())
+            self._occurrences |= Counter(each.key.partition(":")[0] for each in self._work.covered or ())
 
     async def emit(self, value: object, key: str | int | None = None) -> None:
         """Send a message downstream. One with a key that is already out is not sent again.

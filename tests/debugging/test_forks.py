@@ -284,3 +284,19 @@ async def test_a_bad_fork_stores_nothing(db):
             with pytest.raises(sg.StreamgraphError, match=message):
                 await host.fork("r", **{"graph": research([]), **changes})
         assert [info.id for info in await host.runs()] == ["r"]
+
+
+async def test_failures_are_redone_under_the_budget_of_the_new_graph(db):
+    async def work(ctx, number):
+        await ctx.usage(tokens=100)
+        return number
+
+    def capped(tokens):
+        g = sg.Graph("capped")
+        g.output = g.map("work", work, g.input.items, budget={"tokens": tokens}, reserve={"tokens": 100})
+        return g
+
+    async with sg.Host(db) as host:
+        with pytest.raises(sg.RunFailed, match="200 of 200 tokens"):
+            await (await host.start(capped(200), [1, 2, 3, 4], id="r")).result()
+    assert await fork(db, capped(2000), redo="failed") == [1, 2, 3, 4]

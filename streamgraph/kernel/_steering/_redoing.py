@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from streamgraph.contract import WHOLE, Item
-from streamgraph.kernel import _generations, _work
+from streamgraph.kernel import _forks, _generations, _work
 from streamgraph.kernel._advice import Advice, report_undelivered
 from streamgraph.kernel._batch import Action, Batch, Refusal, listing
 from streamgraph.kernel._node import Source
@@ -103,27 +103,34 @@ def replace_result(batch: Batch, control: c.ReplaceResult) -> Action:
 def retry_operator(batch: Batch, control: c.RetryOperator) -> Action:
     node, key = batch.node(control.operator), control.key
 
-    def split() -> tuple[list[Any], list[Any], bool]:
+    def split() -> tuple[list[Any], list[Any], list[Any], bool]:
         works = _work.select(node, key)
         waiting = [work for work in works if work.state in ("escalated", "backoff")]
         broken = [work for work in works if not work.open and (work.result is None or work.result.broken)]
-        return waiting, broken, bool(key is None and node.end and node.end.status in ("failed", "cancelled"))
+        ended = bool(key is None and node.end and node.end.status in ("failed", "cancelled"))
+        # Its kind found fault with these results, though they were good in themselves.
+        spurned = [it for it in works if node.outputs.get(it.key.text, Item(WHOLE)).status == "failed"]
+        explained = {work.key.text for work in broken}
+        spurned = [it for it in (works if ended and not node.many else spurned) if it.key.text not in explained]
+        return waiting, broken, spurned, ended
 
     batch.works(node, key)
     if not any(split()) and node.name not in batch.cancelled:
         raise Refusal(f"nothing there has failed or been cancelled; invalidate_result redoes {node.name!r} regardless")
 
     def apply() -> None:
-        waiting, broken, ended = split()
+        waiting, broken, spurned, ended = split()
         for work in waiting:
+            escalated = work.state == "escalated"
             work.failures, work.causes = 0, (*work.causes, batch.kernel.cause)
             _work.requeue(node, work)
+            if escalated:
+                _forks.hold_if_repeated(node, work)
         for work in broken:
             work.result = None
-        if ended and not broken:  # Its kind found fault with results that were good in themselves.
-            for work in _work.select(node, key):
-                work.invalid = not node.many or node.outputs.get(work.key.text, Item(WHOLE)).status == "failed"
-        if broken or ended:
+        for work in spurned:
+            work.invalid = True
+        if broken or spurned or ended:
             _redo(batch, node, changes_values=False)
 
     return apply
