@@ -1,6 +1,7 @@
 """A user's own graph on a real host and store, in virtual time."""
 
 import asyncio
+import inspect
 import os
 import tempfile
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -45,7 +46,8 @@ class Stub:
         await asyncio.sleep(self._seconds)
         if isinstance(answer, BaseException) or (isinstance(answer, type) and issubclass(answer, BaseException)):
             raise answer
-        return answer(*inputs) if callable(answer) else answer
+        result = answer(*inputs) if callable(answer) else answer
+        return await result if inspect.isawaitable(result) else result
 
 
 class Finished(msgspec.Struct):

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from support import until
 
 import streamgraph as sg
+from streamgraph.adapters.command import Command
 from streamgraph.contract import WHOLE, Kind
 from streamgraph.testing import Stub, assert_replays, run_graph, sample_host, strategies
 from streamgraph.vocabulary.controls import batch_adapter
@@ -157,3 +159,30 @@ def test_an_interleaving_keeps_each_order(merged):
 def test_a_stream_has_values_only_where_it_completed(stream):
     assert [item.key for item in stream] == [str(index) for index in range(len(stream))]
     assert all((item.status == "completed") == (item.value is not None) for item in stream)
+
+
+def test_a_run_that_never_ends_fails_after_the_default_year():
+    g = sg.Graph("waiting")
+    g.output = g.gate("approval", g.input)
+    with pytest.raises(AssertionError, match="approval is waiting"):
+        run_graph(g)
+
+
+def sleep_plainly(question):
+    time.sleep(0.6)
+    return 1
+
+
+async def sleep_on_a_thread(question):
+    return await asyncio.to_thread(sleep_plainly, question)
+
+
+@pytest.mark.parametrize(
+    "agent", [sleep_plainly, sleep_on_a_thread, Command(["sh", "-c", "sleep 0.6; echo 1"], name="sh")]
+)
+def test_the_clock_does_not_race_ahead_of_real_work(agent):
+    assert run_graph(asking(agent, timeout=600), "?").result == 1
+
+
+def test_a_stub_awaits_an_async_answer():
+    assert run_graph(asking(), "?", stubs={"ask": Stub(ask)}).result == Answer(text="?" * 300)
