@@ -17,6 +17,7 @@ from streamgraph.vocabulary.errors import BadLimit, BadValue, NotPerformed, Stre
 from streamgraph.vocabulary.plans import Effect
 
 Arguments = Sequence[str | os.PathLike[str]]
+Stamp = tuple[Path, int]  # A path within a folder, and the time of its last change.
 
 NEVER_SECRET = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 
@@ -98,11 +99,14 @@ class Program(Runtime):
             yield
             return
         before = await asyncio.to_thread(_stamps, folder)
+        held = await asyncio.to_thread(_holders, folder, before, secrets)  # A patch shows what it removes, too.
         yield
-        for file, _ in await asyncio.to_thread(_stamps, folder) - before:
-            if name := await asyncio.to_thread(secrets.found_in, file):
-                place = secrets.hide(str(file.relative_to(folder)))
-                raise ProgramFailed(f"{self.__name__} left the value of {name} in {place!r}, so it gives no patch")
+        after = await asyncio.to_thread(_stamps, folder)
+        left = await asyncio.to_thread(_holders, folder, after - before, secrets)
+        for verb, found in (("left", left), ("changed a file with", {it: held[it] for it in held.keys() - after})):
+            for (file, _), name in found.items():
+                place = secrets.hide(str(file))
+                raise ProgramFailed(f"{self.__name__} {verb} the value of {name} in {place!r}, so it gives no patch")
 
 
 def check_amount(agent: str, option: str, amount: object) -> None:
@@ -110,10 +114,16 @@ def check_amount(agent: str, option: str, amount: object) -> None:
         raise BadLimit(f"{option} of agent {agent!r} must be a finite number, zero or more, but is {amount!r:.80}")
 
 
-def _stamps(folder: Path) -> set[tuple[Path, int]]:
-    """Each regular file that is not empty, with the time of its last change."""
-    found = ((path, path.lstat()) for path in folder.rglob("*"))
-    return {(path, it.st_ctime_ns) for path, it in found if stat.S_ISREG(it.st_mode) and it.st_size}
+def _stamps(folder: Path) -> set[Stamp]:
+    """Of each file and link that a patch could show."""
+    found = ((path.relative_to(folder), path.lstat()) for path in folder.rglob("*"))
+    files = ((path, it) for path, it in found if stat.S_ISREG(it.st_mode) or stat.S_ISLNK(it.st_mode))
+    return {(path, it.st_ctime_ns) for path, it in files if ".git" not in path.parts}
+
+
+def _holders(folder: Path, stamps: set[Stamp], secrets: Secrets) -> dict[Stamp, str]:
+    """The files with a secret in their name or content, and which one."""
+    return {it: name for it in stamps if (name := secrets.name_in(str(it[0])) or secrets.found_in(folder / it[0]))}
 
 
 def _names(names: Iterable[str]) -> Iterable[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 MIN_LENGTH = 6  # Hiding "1" or "true" would mangle everything, and hide nothing.
 
@@ -53,11 +53,16 @@ class Secrets:
         return self.hide(text[:cut]), text[cut:]
 
     def found_in(self, file: Path) -> str | None:
-        """The name of one that a file holds."""
+        """The name of one that a file holds, or that a link points to."""
+        if file.is_symlink():
+            return self.name_in(os.readlink(file))
+        if not file.stat().st_size:
+            return None
         with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return next((name for form, name in self._names.items() if content.find(os.fsencode(form)) >= 0), None)
 
 
 def _forms(value: str) -> set[str]:
     """As it is, and as error messages tend to quote it."""
-    return {value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")}
+    for_urls = (way(value, safe=safe, errors="replace") for way in (quote, quote_plus) for safe in ("", "/"))
+    return {value, " ".join(value.split()), json.dumps(value)[1:-1], repr(value)[1:-1], *for_urls}

@@ -65,10 +65,11 @@ def write_files(index: Index, folder: Path, names: list[str]) -> None:
     """Make these paths what they are in the index, durably. A full disk shows before any of them has changed."""
     entries = index.entries()
     kept = [name for name in names if name in entries]
+    private = any(_is_private(folder / name) for name in names if name not in entries)  # It may have been renamed.
     with Scratch(folder) as stage:  # A rename is one step only within a file system.
         index.write(stage, kept)
         for name in kept:
-            _prepare(stage / name, folder / name)
+            _prepare(stage / name, folder / name, private=private)
         for name in names:
             if name not in entries:
                 _delete(folder, name)
@@ -79,7 +80,11 @@ def write_files(index: Index, folder: Path, names: list[str]) -> None:
             _sync(parent)
 
 
-def _prepare(staged: Path, target: Path) -> None:
+def _is_private(path: Path) -> bool:
+    return is_direct(path) and path.is_file() and not path.stat().st_mode & 0o077
+
+
+def _prepare(staged: Path, target: Path, *, private: bool) -> None:
     if staged.is_symlink():
         return
     if is_direct(target) and target.is_file():  # git knows only whether a file is executable; a private one stays so.
@@ -87,6 +92,8 @@ def _prepare(staged: Path, target: Path) -> None:
         if executable != mode & stat.S_IXUSR:
             mode = mode | (mode & 0o444) >> 2 if executable else mode & ~0o111
         staged.chmod(mode)
+    elif private:
+        staged.chmod(staged.stat().st_mode & 0o700)
     _sync(staged)
 
 

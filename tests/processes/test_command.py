@@ -122,6 +122,7 @@ async def test_it_gets_only_the_granted_environment(db, monkeypatch):
         ("print('x' * 190, key)", {}),
         ("sys.stdout.buffer.write(b'\\xff' + key.encode())", {"output": "text"}),
         ("raise KeyError(key)", {}),
+        ("import urllib.parse as it; sys.exit(it.quote(key) + it.quote_plus(key))", {}),
         ("os.write(2, key[:9].encode()); time.sleep(0.1); sys.exit(key[9:])", {}),
         ("say('message', value=key, key=key); say('progress', message=key); ask('effect', label=key)", {"lines": True}),
         ("say('declined', reason=key)", {"lines": True}),
@@ -262,10 +263,21 @@ async def test_a_setting_never_rewrites_a_result(db, tmp_path):
     assert await result_of(tmp_path / "b.db", python("print(21000005)", public=["LIMIT"], **options)) == 21000005
 
 
-async def test_a_patch_with_a_secret_is_not_recorded(db, tmp_path):
+@pytest.mark.parametrize(
+    ("code", "place"),
+    [
+        ("open('notes', 'w').write(os.environ['KEY'])", "notes"),
+        ("open('settings', 'w').write('none')", "settings"),
+        ("os.remove('settings')", "settings"),
+        ("os.symlink(os.environ['KEY'], 'link')", "link"),
+        ("os.makedirs(os.path.dirname(key := os.environ['KEY'])); open(key, 'w')", "[KEY]"),
+    ],
+)
+async def test_a_patch_with_a_secret_is_not_recorded(db, tmp_path, code, place):
     (project := tmp_path / "project").mkdir()
-    agent = python("open('notes', 'w').write(os.environ['KEY']); print(1)", env={"KEY": SECRET})
-    assert "[KEY] in 'notes'" in await error_of(db, agent, project=project, workspace="project")
+    (project / "settings").write_text(SECRET)
+    agent = python(f"{code}; print(1)", env={"KEY": SECRET})
+    assert f"[KEY] in {place!r}" in await error_of(db, agent, project=project, workspace="project")
     assert SECRET.encode() not in stored(db)
 
 

@@ -72,6 +72,8 @@ async def test_a_private_file_stays_private(folder, copies, db):
     (folder / "b.txt").chmod(0o600)
     await merge(db, folder, patch_of(copies, folder, {"b.txt": "new\n"}))
     assert (folder / "b.txt").stat().st_mode & 0o777 == 0o600
+    await merge(db, folder, patch_of(copies, folder, {"b.txt": None, "renamed.txt": "new\n"}))
+    assert (folder / "renamed.txt").stat().st_mode & 0o777 == 0o600
 
 
 async def test_bad_patches_are_conflicts_and_write_nothing(repo, db, tmp_path):
