@@ -13,8 +13,8 @@ from streamgraph.projections._cost import Spending, cost_of
 from streamgraph.projections._history import History, Mention
 from streamgraph.projections._report import Report, Some, first, some
 from streamgraph.projections._revisions import PlanChanges, plan_changes
-from streamgraph.values import fingerprint
-from streamgraph.vocabulary.records import Record
+from streamgraph.values import encode, fingerprint
+from streamgraph.vocabulary.records import LEFT_OUT, Record
 
 Pair = tuple[Record | None, Record | None]
 
@@ -48,6 +48,8 @@ class SpendingChange(msgspec.Struct):
 class Diff(Report, kw_only=True):
     left: Side
     right: Side
+    values_compared: bool
+    """False if either run lacks its payloads. Only the types and statuses of records are then compared."""
     first: Difference | None
     """The earliest thing that one run did and the other did not, or did otherwise."""
     topology: PlanChanges
@@ -58,8 +60,12 @@ class Diff(Report, kw_only=True):
 
 
 def diff_of(left: History, right: History, limit: int | None) -> Diff:
+    whole = all(record.value != encode(LEFT_OUT) for history in (left, right) for record in history.records[:2])
+
     def differ(pair: Pair) -> bool:
         ours, theirs = pair
+        if ours and theirs and not whole:
+            return (ours.type, ours.status) != (theirs.type, theirs.status)
         if ours is None or theirs is None or _gist(ours) != _gist(theirs):
             return True
         if ours.value is None or theirs.value is None or ours.value == theirs.value:
@@ -80,6 +86,7 @@ def diff_of(left: History, right: History, limit: int | None) -> Diff:
     return Diff(
         left=_side(left, costs[0].total),
         right=_side(right, costs[1].total),
+        values_compared=whole,
         first=earliest and describe(earliest),
         topology=plan_changes(left.specs, right.specs, settings),
         values=some(sorted(filter(differ, _results(left, right)), key=_position), limit, describe),

@@ -14,9 +14,7 @@ from msgspec.structs import replace
 from streamgraph.projections import bare_tool
 from streamgraph.values import Fetch, encode, plain
 from streamgraph.vocabulary.outcomes import Actor, Failure
-from streamgraph.vocabulary.records import Record
-
-LEFT_OUT = "(left out)"
+from streamgraph.vocabulary.records import LEFT_OUT, Record
 
 
 def _names(text: str) -> frozenset[str]:

@@ -32,8 +32,9 @@ def _draw(answer: "Diff") -> None:
 
     sides, first = (answer.left, answer.right), answer.first
     records = zip(sides, (first.left, first.right), strict=True) if first else ()
+    same = "did the same." if answer.values_compared else "took the same steps. Values were left out, so may differ."
     print_sections(
-        f"{answer.left.run} and {answer.right.run} " + ("differ." if first else "did the same."),
+        f"{answer.left.run} and {answer.right.run} " + ("differ." if first else same),
         [
             (
                 "First difference",

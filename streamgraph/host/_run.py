@@ -154,6 +154,8 @@ class Run(Generic[T]):
         receipt, now = await self._project(
             lambda projection, info: (projection.receipt(key), projection.snapshot(info))
         )
+        if not receipt and now.status in ("running", "suspended", "closing"):
+            return Receipt(False, "the run comes from an export, so it takes no control")
         return receipt or Receipt(False, f"the run ended as {now.status} at position {now.position}, before this came")
 
     async def _send(self, body: bytes) -> None:

@@ -105,6 +105,8 @@ class Record(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     actor: Actor | None = None  # None is the mechanism.
 
 
+LEFT_OUT = "(left out)"  # In place of every value and text, in a run that was exported without its payloads.
+
 ITEM_RECORDS: dict[str, RecordType] = {
     "completed": "ItemCompleted",
     "failed": "ItemFailed",

@@ -168,3 +168,14 @@ async def test_a_damaged_export_is_refused_by_line(db, read, tmp_path):
         restored(path, "r")
     with pytest.raises(sg.StreamgraphError, match="left alone"):
         read().export(db)
+
+
+@virtual_time
+async def test_a_diff_says_when_values_were_left_out(tmp_path):
+    await record_secrets(db := tmp_path / "own.db")
+    with sg.open(db) as store:
+        store["r"].export(path := tmp_path / "run.jsonl", payloads=False)
+    with open_store(db, write=True) as store:
+        restore(store, path, "bare")
+    with sg.open(db) as store:
+        assert [store["r"].diff(other).values_compared for other in ("r", "bare")] == [True, False]
