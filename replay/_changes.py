@@ -33,15 +33,7 @@ class Changes(msgspec.Struct, kw_only=True):
 def controls_for(kernel: Kernel, authored: Mapping[str, dict[str, Any]], changes: Changes) -> list[c.Control]:
     """`authored` has the operators as the plan's author last gave them, and under the empty name the output."""
     controls = [*_redoing(kernel, changes.redo), *_revision(kernel.topology, authored, changes.plan)]
-    first = _new_budgets(kernel.topology, controls) if changes.redo else ()
-    return [*first, *_in_order(kernel.topology, [*controls, *changes.controls])]
-
-
-def _new_budgets(topology: Topology, controls: list[c.Control]) -> Iterator[c.Control]:
-    """Work is redone before the plan is revised, and would fail at once on its operator's old budget."""
-    for spec in (spec for each in controls if isinstance(each, c.Revise) for spec in each.replace):
-        if spec.budget and spec.budget != topology.operators[spec.name].spec.budget:
-            yield c.SetBudget(operator=spec.name, budget=spec.budget, reason="the plan of a fork")
+    return _in_order(kernel.topology, [*controls, *changes.controls])
 
 
 def _redoing(kernel: Kernel, redo: Literal["failed"] | Sequence[Place]) -> Iterator[c.Control]:

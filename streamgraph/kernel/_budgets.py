@@ -76,6 +76,7 @@ class Budgets:
             for work in _work.select(node, None):
                 if work.state == "queued":
                     _work.fail(node, work, error, (cause,), POLICY)
+                    work.result = None  # A later generation may have another budget.
         return account.holds
 
     def explain(self, node: Node) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from streamgraph.admission import Admitted
 from streamgraph.kernel import _attempts, _questions, _work
+from streamgraph.kernel._effects import lineage
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.vocabulary import facts
 
@@ -60,11 +61,19 @@ def hold_if_repeated(node: Node, work: Work) -> None:
         _questions.ask_to_repeat(node, work, labels)
 
 
-def pass_on_effects(removed: Node, added: list[Admitted]) -> None:
-    """An operator that is renamed still must not repeat what was done under its old name."""
-    effects = removed.kernel.parents_effects
-    if labels := next((labels for (name, _), labels in effects.items() if name == removed.name), None):
-        effects.update({(it.spec.name, None): labels for it in added if {*it.spec.agents} & {*removed.agents}})
+def pass_on_effects(kernel: Kernel, defined: list[Admitted]) -> None:
+    """An operator that takes up an agent must not repeat what the parent did with it under another name."""
+    for name, labels in {name: labels for (name, _), labels in kernel.parents_effects.items()}.items():
+        agents = set(map(lineage, kernel.nodes[name].agents)) if name in kernel.nodes else set()
+        for heir in defined:
+            if heir.spec.name != name and not agents.isdisjoint(map(lineage, heir.spec.agents)):
+                kernel.parents_effects[heir.spec.name, None] = labels
+
+
+def distrust_keys(kernel: Kernel, restarted: list[Node]) -> None:
+    """In a new generation, any item may be one that the parent had under another key."""
+    names, effects = {node.name for node in restarted}, kernel.parents_effects
+    effects |= {(name, None): labels for (name, _), labels in effects.items() if name in names}
 
 
 def parents_effects(node: Node, work: Work) -> tuple[str, ...]:

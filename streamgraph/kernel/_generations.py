@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from streamgraph.contract import Ref
-from streamgraph.kernel import _work
+from streamgraph.kernel import _forks, _work
 from streamgraph.kernel._effects import effects_with_same_inputs, note_effect
 from streamgraph.kernel._lifecycle import Work
 from streamgraph.kernel._node import Node, Source
@@ -95,6 +95,7 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
     """
     nodes = _affected(kernel, list(roots), spare_completed=revising, ask_again=ask_again)
     cause = kernel.cause
+    _forks.distrust_keys(kernel, nodes)
     for node in nodes:
         detach(node)
         node.history = node.history or History(node)
@@ -102,8 +103,8 @@ def restart(kernel: Kernel, roots: Iterable[Source], *, revising: bool = False, 
     for node in nodes:
         admitted = kernel.topology.operators[node.name]
         if admitted.spec is not node.spec:
-            node.overrides, node.accepted, node.flow.priority = None, False, admitted.spec.priority
-            if node.history and _substance(admitted.spec) != _substance(node.spec):
+            node.overrides, node.accepted, node.flow.priority = None, None, admitted.spec.priority
+            if node.history and substance(admitted.spec) != substance(node.spec):
                 node.history.invalidate()
         node.reset(admitted)
         data = {"generation": node.generation}
@@ -131,7 +132,7 @@ def detach(node: Node) -> None:
         port.upstream.readers.pop(port, None)
 
 
-def _substance(spec: OperatorSpec) -> tuple[object, ...]:
+def substance(spec: OperatorSpec) -> tuple[object, ...]:
     """What a result depends on besides its inputs."""
     return spec.kind, spec.agent, spec.objective, spec.output, spec.context, spec.tools, spec.workspace
 

@@ -28,6 +28,9 @@ def give(node: Node, item: Item, causes: Sequence[Item], notes: dict[str, Any]) 
     if not node.many and node.accepting and item.broken:
         item = Item(WHOLE, "skipped", cause=item.cause)
     item = _publish(node, item, causes, notes) if node.many else conclude(node, item, causes=causes, notes=notes)
+    known = node.accepted is None or node.accepting or (item.key.text, item.error) in node.accepted
+    if not known and item.status in ("failed", "blocked"):
+        node.partial = node.admitted.on_failure == "partial"
     if item.status == "failed" and not node.accepting:
         _apply_policy(node, item)
 

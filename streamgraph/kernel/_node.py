@@ -75,7 +75,7 @@ class Node(Source, kw_only=True):
     opened_by: int = 0  # The revision or new generation, if any, that is a cause of all its work.
     started: bool = False  # An agent or a person has been put to work.
     excused: bool = False  # A control took away its readers, and with them the run's interest in its failure.
-    accepted: bool = False  # A control has accepted failures among its items, which stands until a new one comes.
+    accepted: set[tuple[str, Failure | None]] | None = None  # The failures that a control has accepted, by key.
     may_echo: bool = False  # The supervisor or a fork defined it, so it may repeat another operator's effect.
     history: History | None = None
     beats: frozenset[tuple[object, ...]] = frozenset()  # The `_arrivals` after which its kind's timer has fired.
@@ -120,7 +120,7 @@ class Node(Source, kw_only=True):
         self.agents = admitted.spec.agents
         self.agent_count = len(self.agents)
         self.open_inputs = len(admitted.inputs)
-        self.partial = admitted.on_failure == "partial" or self.accepted
+        self.partial = admitted.on_failure == "partial" or self.accepted is not None
         self.accounts = self.kernel.budgets.accounts_of(admitted)
 
     def open(self) -> None:
@@ -192,7 +192,8 @@ class Node(Source, kw_only=True):
     def retire(self) -> None:
         """Stop listening and waiting, at the end of a generation."""
         kernel = self.kernel
-        self.accepted |= self.accepting
+        if self.accepting:
+            self.accepted = {(key, item.error) for key, item in self.outputs.items() if item.broken}
         for port in self.inputs:
             port.shut()
         if self.timer:

@@ -14,7 +14,7 @@ from streamgraph.kernel._batch import Action, Batch, Refusal
 from streamgraph.kernel._node import Node
 from streamgraph.vocabulary.controls import AddOperator, Revise
 from streamgraph.vocabulary.errors import PlanRejected
-from streamgraph.vocabulary.plans import Budget, Revision
+from streamgraph.vocabulary.plans import Budget, OperatorSpec, Revision
 
 if TYPE_CHECKING:
     from streamgraph.kernel._kernel import Kernel
@@ -70,16 +70,14 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
 
     touched = [nodes[name] for name in batch.revised if name in nodes]
     abandoned = [port.upstream for node in touched for port in node.inputs]
+    _forks.pass_on_effects(kernel, [each for each in batch.revised.values() if each])
     for name in reviewed.removed:
-        _forks.pass_on_effects(nodes[name], [each for each in reviewed.operators if each.spec.name not in nodes])
         _remove(kernel, nodes[name], batch)
     added, changed = [], []
     for admitted in reviewed.operators:
         node = nodes.get(name := admitted.spec.name)
         if node is None or name in batch.revised:
-            account = kernel.budgets.accounts.pop(f"operator {name}", None)
-            if account and node and node.spec.budget == admitted.spec.budget:  # A control may have set its terms.
-                kernel.budgets.accounts[account.scope] = Account(account.scope, account.terms)
+            _reopen_account(kernel, node, admitted.spec)
         if node is None:
             nodes[name] = node = Node(kernel, name, admitted=admitted)
             node.opened_by = kernel.cause
@@ -99,6 +97,17 @@ def _apply(batch: Batch, change: Revision, reviewed: Reviewed) -> None:
     for source in abandoned:
         if isinstance(source, Node) and not source.readers:
             source.excused = True
+
+
+def _reopen_account(kernel: Kernel, node: Node | None, spec: OperatorSpec) -> None:
+    """Terms that a control set stand unless the plan's change. What was spent counts while the results are kept."""
+    old = kernel.budgets.accounts.pop(f"operator {spec.name}", None)
+    if old and node:
+        terms = old.terms if spec.budget == node.spec.budget else spec.budget and spec.budget.as_data()
+        if terms:
+            kernel.budgets.accounts[old.scope] = account = Account(old.scope, terms)
+            if _generations.substance(spec) == _generations.substance(node.spec):
+                account.spent |= old.spent
 
 
 def _contours(admitted: Any) -> list[bool]:

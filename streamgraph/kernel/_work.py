@@ -76,8 +76,6 @@ def settle(
     if work.state != "running" or work.attempt:
         _leave(node, work)
     work.move("settle")
-    if node.accepted and attempt and status == "failed" and not node.accepting:
-        node.accepted, node.partial = False, node.admitted.on_failure == "partial"
     if work.step:
         notes["step"] = work.step
     # This and a start are the two records of every step, so they are built in place.

@@ -25,12 +25,13 @@ def pay(paid):
     return pay
 
 
-async def questions_of_fork(db, graph, input, at=None, revised=None):
+async def questions_of_fork(db, graph, input, at=None, revised=None, then=None):
     async with sg.Host(db) as host:
         parent = await host.start(graph, input, id="parent")
         await parent.result()
         position = at and (await until(parent, at)).position
         fork = await host.fork("parent", graph=revised or graph, at=position)
+        assert not then or (await fork.control(then)).applied
         await asyncio.sleep(1)
         return [(gate.topic, gate.operator) for gate in (await fork.snapshot()).gates]
 
@@ -59,12 +60,21 @@ async def test_when_a_list_comes_out_differently(db, pay, paid):
     assert paid == ["a"]
 
 
+@virtual_time
+async def test_when_its_own_input_is_replaced(db, pay, paid):
+    g = sg.Graph("paying")
+    g.output = g.map("pay", pay, g.input.items)
+    await questions_of_fork(db, g, ["a"], "PlanAdmitted", then=sg.ReplaceInput(value=["b", "a"]))
+    assert paid == ["a"]
+
+
+@pytest.mark.parametrize("nameless", [False, True])
 @pytest.mark.parametrize("at", [None, "PlanAdmitted"])
 @virtual_time
-async def test_when_the_operator_is_renamed(db, pay, paid, at):
+async def test_when_the_operator_is_renamed(db, pay, paid, at, nameless):
     def paying(name):
         g = sg.Graph("paying")
-        g.output = g.task(name, pay, g.input)
+        g.output = g.task(name, (lambda it: paid.append(it)) if nameless else pay, g.input, effect="external")
         return g
 
     assert await questions_of_fork(db, paying("pay"), "a", at, paying("charge")) == [("repeat", "charge")]

@@ -293,10 +293,13 @@ async def test_failures_are_redone_under_the_budget_of_the_new_graph(db):
 
     def capped(tokens):
         g = sg.Graph("capped")
-        g.output = g.map("work", work, g.input.items, budget={"tokens": tokens}, reserve={"tokens": 100})
+        g.output = g.map("work", work, g.input.items, budget=tokens and {"tokens": tokens}, reserve={"tokens": 100})
         return g
 
     async with sg.Host(db) as host:
         with pytest.raises(sg.RunFailed, match="200 of 200 tokens"):
             await (await host.start(capped(200), [1, 2, 3, 4], id="r")).result()
-    assert await fork(db, capped(2000), redo="failed") == [1, 2, 3, 4]
+    assert await fork(db, capped(400), redo="failed") == [1, 2, 3, 4]
+    assert await fork(db, capped(None), id="free", redo="failed") == [1, 2, 3, 4]
+    with pytest.raises(sg.RunFailed, match="1 of 4 items failed"):
+        await fork(db, capped(300), id="short", redo="failed")

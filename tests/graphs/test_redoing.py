@@ -123,20 +123,36 @@ async def test_old_pauses_do_not_cut_new_messages_into_batches(db):
         assert await finish(run) == [[[1, 0], [1, 1], [1, 2]]]
 
 
-@virtual_time
-async def test_accepting_a_failure_accepts_no_later_one(db):
-    async def parse(text):
-        return int(text)
+async def with_another_item(host, accepted, item):
+    """A run in which the failure of "x" has been accepted, and whose input has then grown."""
+
+    async def parse(ctx, text):
+        return 2 if text == "flaky" and ctx.attempt > 1 else int(text)
 
     g = kept_open()
-    g.output = g.task("collect", same, g.map("parse", parse, g.input.items))
+    g.output = g.task("collect", same, g.map("pass", same, g.map("parse", parse, g.input.items)))
+    run = await host.start(g, ["1", "x"])
+    await asyncio.sleep(1)
+    await apply(run, sg.AcceptPartialResult(operator=accepted))
+    await apply(run, sg.ReplaceInput(value=["1", "x", item]))
+    await asyncio.sleep(1)
+    return run
+
+
+@pytest.mark.parametrize("accepted", ["parse", "pass"])
+@virtual_time
+async def test_accepting_a_failure_accepts_no_later_one(db, accepted):
     async with sg.Host(db) as host:
-        run = await host.start(g, ["1", "x"])
-        await until(run, "OperatorFailed")
-        await apply(run, sg.AcceptPartialResult(operator="parse"))
-        await apply(run, sg.ReplaceInput(value=["5", "bad"]))
         with pytest.raises(sg.RunFailed, match="'bad'"):
-            await finish(run)
+            await finish(await with_another_item(host, accepted, "bad"))
+
+
+@virtual_time
+async def test_an_acceptance_outlasts_a_later_failure_that_is_mended(db):
+    async with sg.Host(db) as host:
+        run = await with_another_item(host, "parse", "flaky")
+        await apply(run, sg.RetryOperator(operator="parse", key="2"))
+        assert await finish(run) == [1, 2]
 
 
 @pytest.mark.parametrize("keys", [[None], ["1", "0"]])
