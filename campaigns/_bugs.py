@@ -44,7 +44,7 @@ BUGS = {
             "if attempt.external:\n        _doubt(attempt, error, lost",
             "if False:\n        _doubt(attempt, error, lost",
         ),
-        Bug("a message is sent twice", f"{_KERNEL}/_reports.py", "if fact.key not in work.messages:", "if True:"),
+        Bug("a message is sent twice", f"{_KERNEL}/_attempts.py", "if fact.key not in work.messages:", "if True:"),
         Bug("a fenced attempt is heard", f"{_KERNEL}/_reports.py", "if attempt and not attempt.fenced:", "if attempt:"),
         Bug(
             "one retry too many", f"{_KERNEL}/_attempts.py", "failures <= retry.times:", "failures <= retry.times + 1:"
