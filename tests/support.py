@@ -54,5 +54,11 @@ async def until(run, type, operator=None, after=0):
     raise AssertionError(f"run {run.id} ended without {type}")
 
 
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not (await it if asyncio.iscoroutine(it := condition()) else it):
+            await asyncio.sleep(0.01)
+
+
 def now():
     return asyncio.get_running_loop().time()

@@ -103,10 +103,10 @@ class Program(Runtime):
         yield
         after = await asyncio.to_thread(_stamps, folder)
         left = await asyncio.to_thread(_holders, folder, after - before, secrets)
-        for verb, found in (("left", left), ("changed a file with", {it: held[it] for it in held.keys() - after})):
-            for (file, _), name in found.items():
-                place = secrets.hide(str(file))
-                raise ProgramFailed(f"{self.__name__} {verb} the value of {name} in {place!r}, so it gives no patch")
+        if found := left or {stamp: name for stamp, name in held.items() if stamp not in after}:
+            (file, _), name = next(iter(found.items()))
+            verb, place = "left" if left else "changed a file with", secrets.hide(str(file))
+            raise ProgramFailed(f"{self.__name__} {verb} the value of {name} in {place!r}, so it gives no patch")
 
 
 def check_amount(agent: str, option: str, amount: object) -> None:

@@ -76,6 +76,7 @@ def produce(attempt: Attempt, fact: facts.Emitted) -> None:
 def record(attempt: Attempt, type: RecordType, *causes: int, **fields: Any) -> Record:
     node, key = attempt.node, attempt.work.key.text or None
     kernel = node.kernel
+    # Built in place, since `Kernel.record` would unpack the fields a second time for every message.
     kernel.position = position = kernel.position + 1
     made = Record(position, kernel.now, type, node.name, (attempt.id, *causes), key, attempt.number, **fields)
     kernel.records.append(made)

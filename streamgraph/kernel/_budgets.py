@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from streamgraph.admission import Admitted
 from streamgraph.kernel import _attempts, _closing, _work
 from streamgraph.kernel._accounts import REPORTED, RUN, SLACK, UNITS, Account, Amounts, Costs, Reservation, no_amounts
+from streamgraph.kernel._effects import lineage
 from streamgraph.kernel._lifecycle import Attempt, Work
 from streamgraph.vocabulary.outcomes import POLICY, Failure, Usage
 from streamgraph.vocabulary.plans import Budget
@@ -272,7 +273,7 @@ class Budgets:
         if (agent := node.agents[work.agent]) not in self._costs:
             self._costs[agent] = costs = Costs(known=self.kernel.topology.grants.agents[agent].free)
             if "@" in agent and not costs.known:
-                costs.kin = self._costs.setdefault(agent[: agent.index("@") + 1], Costs())
+                costs.kin = self._costs.setdefault(f"{lineage(agent)}@", Costs())
         return self._costs[agent]
 
     def _wake_starved(self, everyone: bool) -> None:

@@ -5,7 +5,8 @@ import threading
 from dataclasses import dataclass
 
 import pytest
-from engine.common import STOP
+from engine.common import STOP, single
+from support import eventually
 
 import streamgraph as sg
 
@@ -30,12 +31,6 @@ def reading(on_decode):
     return g
 
 
-def writing(agent):
-    g = sg.Graph("writing")
-    g.output = g.task("write", agent)
-    return g
-
-
 @pytest.fixture
 def stuck():
     """A validator that blocks until `go` is set."""
@@ -49,12 +44,6 @@ def stuck():
     validator.go.set()
 
 
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
 async def test_a_validator_that_blocks_holds_up_no_other_run(db, stuck):
     async def write():
         return LARGE
@@ -62,7 +51,7 @@ async def test_a_validator_that_blocks_holds_up_no_other_run(db, stuck):
     async with sg.Host(db, shutdown_grace=0, cancel_grace=0) as host:
         await host.start(reading(stuck), [{"text": LARGE}])
         await eventually(lambda: stuck.calls)
-        assert await asyncio.wait_for((await host.start(writing(write))).result(), 30) == LARGE
+        assert await asyncio.wait_for((await host.start(single(write))).result(), 30) == LARGE
 
 
 async def test_the_inputs_of_cancelled_work_are_not_decoded(db, stuck):
@@ -90,7 +79,7 @@ async def test_a_result_that_comes_after_its_host_leaves_no_thread(db):
         return LARGE
 
     async with sg.Host(db, shutdown_grace=0, cancel_grace=0) as host:
-        await host.start(writing(write))
+        await host.start(single(write))
         await began.wait()
     left.set()
     await asyncio.wait(tasks)

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from graphs.helpers import apply, same
 from support import until
 
 import streamgraph as sg
@@ -16,20 +17,11 @@ def kept_open():
     return g
 
 
-async def apply(run, control):
-    receipt = await run.control(control)
-    assert receipt.applied, receipt.reason
-
-
 async def finish(run):
     await asyncio.sleep(1000)
     (gate,) = (await run.snapshot()).gates
     await apply(run, sg.AnswerGate(gate=gate.id, decision="approve"))
     return await run.result()
-
-
-async def same(value):
-    return value
 
 
 @virtual_time

@@ -11,9 +11,8 @@ import uvicorn
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from models.runs import alone, finish, of, stored_bytes
-from processes.launching import eventually
 from scripted_model import Reply, calls
-from support import all_records, until
+from support import all_records, eventually, until
 
 import streamgraph as sg
 from streamgraph.adapters.catalog import CatalogRejected, load_catalog

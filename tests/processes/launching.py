@@ -1,11 +1,12 @@
 """What the tests of child processes share."""
 
-import asyncio
 import contextlib
 import os
 import sys
 import textwrap
 from pathlib import Path
+
+from support import eventually
 
 import streamgraph as sg
 from streamgraph.adapters.command import Command
@@ -60,12 +61,6 @@ async def answer_gate(run, decision):
 
 async def _gates(run):
     return (await run.snapshot()).gates
-
-
-async def eventually(condition):
-    async with asyncio.timeout(30):
-        while not (await it if asyncio.iscoroutine(it := condition()) else it):
-            await asyncio.sleep(0.01)
 
 
 def is_running(pid):

@@ -12,12 +12,11 @@ from processes.launching import (
     SECRET,
     answer_gate,
     error_of,
-    eventually,
     result_of,
     started,
     stored,
 )
-from support import all_records, until
+from support import all_records, eventually, until
 
 import streamgraph as sg
 from streamgraph.adapters.acp import Acp

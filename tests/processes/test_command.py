@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from processes.launching import SECRET, answer_gate, error_of, eventually, graph_of, python, result_of, started, stored
-from support import all_records, until
+from processes.launching import SECRET, answer_gate, error_of, graph_of, python, result_of, started, stored
+from support import all_records, eventually, until
 
 import streamgraph as sg
 from streamgraph.adapters._secrets import Secrets

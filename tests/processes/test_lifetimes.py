@@ -6,8 +6,8 @@ import signal
 import sys
 
 import pytest
-from processes.launching import HERE, eventually, graph_of, is_running, python, result_of, started
-from support import until
+from processes.launching import HERE, graph_of, is_running, python, result_of, started
+from support import eventually, until
 
 import streamgraph as sg
 from streamgraph.adapters.command import Command

@@ -103,15 +103,17 @@ def replace_result(batch: Batch, control: c.ReplaceResult) -> Action:
 def retry_operator(batch: Batch, control: c.RetryOperator) -> Action:
     node, key = batch.node(control.operator), control.key
 
+    def has_failed(text: str, ended: bool) -> bool:
+        return (text in node.outputs and node.outputs[text].status == "failed") if node.many else ended
+
     def split() -> tuple[list[Any], list[Any], list[Any], bool]:
         works = _work.select(node, key)
         waiting = [work for work in works if work.state in ("escalated", "backoff")]
         broken = [work for work in works if not work.open and (work.result is None or work.result.broken)]
         ended = bool(key is None and node.end and node.end.status in ("failed", "cancelled"))
         # Its kind found fault with these results, though they were good in themselves.
-        spurned = [it for it in works if node.outputs.get(it.key.text, Item(WHOLE)).status == "failed"]
         explained = {work.key.text for work in broken}
-        spurned = [it for it in (works if ended and not node.many else spurned) if it.key.text not in explained]
+        spurned = [work for work in works if work.key.text not in explained and has_failed(work.key.text, ended)]
         return waiting, broken, spurned, ended
 
     batch.works(node, key)
